@@ -1,0 +1,97 @@
+"""Checks of what users pass in. They run on the host, so they compile nothing."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import psutil
+from jax import Array
+
+
+class TooLargeError(MemoryError, ValueError):
+    """A problem that cannot fit in memory."""
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def float_type(dtype: Any) -> np.dtype:
+    """The casting rule: float32 stays float32, and all else becomes JAX's default float."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float32 if dtype == np.float32 else float))
+
+
+def as_real(value: Any, name: str) -> Any:
+    """`value` as a NumPy or JAX array of real numbers, without a copy where it already is one."""
+    if isinstance(value, np.ma.MaskedArray):
+        value = value.astype(float_type(value.dtype)).filled(np.nan)
+    try:
+        if isinstance(value, list | tuple) and is_traced(value):
+            value = jax.numpy.asarray(value)
+        if not isinstance(value, Array):
+            array = np.asarray(value)
+            if array.dtype == object and hasattr(value, "to_numpy"):
+                array = value.to_numpy(dtype=float, na_value=np.nan)
+            value = array.astype(float) if array.dtype == object else array
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{name} must hold only numbers, but converting it failed: {error}. Pass an array, a "
+            "SciPy sparse matrix or a DataFrame whose labels are in its index."
+        ) from None
+    if not jax.numpy.can_cast(value.dtype, np.float64) and value.dtype != np.longdouble:
+        raise ValueError(f"{name} must hold real numbers, not {value.dtype}. Convert it first.")
+    return value
+
+
+def non_negative(value: Any, name: str) -> Any:
+    """`value` as a float array. Unless it is traced, it must be finite and non-negative."""
+    array = as_real(value, name)
+    if not is_traced(array):
+        host = np.asarray(array)
+        if host.size and not (host.min() >= 0 and host.max() < np.inf):
+            index = np.argwhere(~((host >= 0) & (host < np.inf)))[0] if host.ndim else ()
+            raise ValueError(
+                f"{name} must be finite and non-negative, but {name}{position(index)} is "
+                f"{host[tuple(index)]}. Correct that value."
+            )
+    return array.astype(float_type(array.dtype), copy=False)
+
+
+def all_non_negative(tree: Any) -> Any:
+    """What `non_negative` could not check: whether the traced numbers in `tree` are valid."""
+    valid = True
+    for leaf in filter(is_traced, jax.tree.leaves(tree)):
+        valid &= ((leaf >= 0) & (leaf < np.inf)).all()
+    return valid
+
+
+def whole_number(value: Any, name: str, least: int) -> int:
+    if is_traced(value):
+        raise ValueError(
+            f"{name} cannot be traced. Pass it as a Python integer (a static argument)."
+        )
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
+    return int(value)
+
+
+def position(index: Sequence[Any]) -> str:
+    return f"[{', '.join(str(i) for i in index)}]" if len(index) else ""
+
+
+@functools.cache
+def memory_limit() -> int:
+    """Bytes on the default device."""
+    stats = jax.local_devices()[0].memory_stats() or {}
+    return stats.get("bytes_limit", psutil.virtual_memory().total)
+
+
+def require_memory(size: float, what: str) -> None:
+    if size > memory_limit():
+        raise TooLargeError(
+            f"{what} needs about {size / 2**30:,.1f} GiB, but the device has "
+            f"{memory_limit() / 2**30:,.1f} GiB. Use a lower rank, fewer rows or columns, or a "
+            "sparse matrix."
+        )

@@ -1,0 +1,61 @@
+"""Dense `X`."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import equinox as eqx
+from jax import Array
+
+from .matrix import Block, Factor, Matrix, PerRow, Sum, reduce_tiles, window
+from .numerics import dot
+
+
+class Dense(Matrix):
+    """`values` keeps one row per sample; transposing only sets `flipped`."""
+
+    values: Array
+    weights: Array | None = None
+    offset: Array | None = None
+    flipped: bool = eqx.field(static=True, default=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        n, m = self.values.shape
+        return (m, n) if self.flipped else (n, m)
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    @property
+    def weighted(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def T(self) -> Self:
+        return replace(self, flipped=not self.flipped)
+
+    def unweighted(self) -> Self:
+        return replace(self, weights=None, offset=None)
+
+    def shifted(self, offset: PerRow) -> Self:
+        assert not self.flipped
+        return replace(self, offset=offset[:, None])
+
+    def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
+        def rows(start: Array, size: int) -> Block:
+            parts = (self.values, self.weights, self.offset)
+            return Block(*(a if a is None else window(a, start, size, 0) for a in parts))  # type: ignore[arg-type]
+
+        return reduce_tiles(rows, F, G, sums, self.flipped)
+
+    def project(self, G: Factor) -> Factor:
+        if self.weighted or self.offset is not None:
+            return super().project(G)
+        return self._times(G, self.values)
+
+    def project_weights(self, G: Factor) -> Factor:
+        return super().project_weights(G) if self.weights is None else self._times(G, self.weights)
+
+    def _times(self, G: Factor, matrix: Array) -> Factor:
+        return dot("kn,nm->km" if self.flipped else "km,nm->kn", G, matrix)

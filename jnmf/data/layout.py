@@ -1,0 +1,157 @@
+"""The sparse layout: each row is cut into padded chunks of equal width.
+
+A product is then a fused gather and sum per chunk, and one sorted scatter, which JAX's own sparse
+formats do not offer. The chunks are kept for the matrix and for its transpose.
+"""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+from jaxtyping import Bool, Float, Int
+
+Slots = Float[Array, "chunks width"]
+
+# Positions in the layout are 32-bit.
+MAX_SLOTS = 2**31 - 1
+
+
+def take(a: Array, index: Array) -> Array:
+    """`a[index]` with no bounds handling, which would stop the gather from fusing."""
+    return a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
+    """The values at flat positions, where -1 stands for an entry that is not stored."""
+    return jnp.where(slots >= 0, take(values.ravel(), jnp.maximum(slots, 0)), missing)
+
+
+class Chunks(eqx.Module):
+    """Where the stored entries are, sorted by row and column. Padding names the last column."""
+
+    rows: Int[Array, " chunks"]
+    columns: Int[Array, "chunks width"]
+    counts: Int[Array, " chunks"]
+
+    @property
+    def stored(self) -> Bool[Array, "chunks width"]:
+        return jnp.arange(self.columns.shape[1])[None, :] < self.counts[:, None]
+
+    def find(self, other: "Chunks") -> Int[Array, "chunks width"]:
+        """The flat position here of each of `other`'s entries, or -1."""
+        width, last = self.columns.shape[1], self.columns.size - 1
+        row, column = other.rows[:, None], other.columns
+
+        def entry(slot: Array) -> tuple[Array, Array]:
+            return take(self.rows, slot // width), take(self.columns.ravel(), slot)
+
+        def bisect(bit: Array, slot: Array) -> Array:
+            ahead = slot + jnp.minimum(1 << (last.bit_length() - 1 - bit), last - slot).astype(
+                slot.dtype
+            )
+            r, c = entry(jnp.maximum(ahead - 1, 0))
+            return jnp.where((r < row) | ((r == row) & (c < column)), ahead, slot)
+
+        slot = lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros_like(column))
+        r, c = entry(slot)
+        found = (r == row) & (c == column) & take(self.stored.ravel(), slot) & other.stored
+        return jnp.where(found, slot, -1)
+
+    def window(self, start: Array, shape: tuple[int, int]) -> Int[Array, "rows columns"]:
+        """For a dense block of rows from `start`, the flat position of each entry, or -1."""
+        total, width = self.columns.shape
+        size = min(total, 256)
+        first, stop = jnp.searchsorted(self.rows, jnp.stack([start, start + shape[0]]))
+
+        def place(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            at, block = carry
+            chunk = jnp.minimum(at + jnp.arange(size, dtype=at.dtype), total - 1)
+            slot = jnp.arange(width, dtype=at.dtype)[None, :]
+            stored = slot < take(self.counts, chunk)[:, None]
+            row = jnp.where(stored, take(self.rows, chunk)[:, None] - start, shape[0])
+            index = (row, take(self.columns, chunk))
+            return at + size, block.at[index].set(chunk[:, None] * width + slot, mode="drop")
+
+        empty = jnp.full(shape, -1, first.dtype)
+        return lax.while_loop(lambda carry: carry[0] < stop, place, (first, empty))[1]
+
+
+class SparseMatrix(eqx.Module):
+    """A sparse matrix as a pytree: what `jnmf.prepare` returns. `values` is its one float leaf."""
+
+    values: Slots
+    by_row: Chunks
+    by_column: Chunks
+    flip: Int[Array, "chunks width"]
+    shape: tuple[int, int] = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def with_values(self, values: Slots) -> "SparseMatrix":
+        return SparseMatrix(values, self.by_row, self.by_column, self.flip, self.shape)
+
+    def astype(self, dtype: Any) -> "SparseMatrix":
+        return self if dtype == self.dtype else self.with_values(self.values.astype(dtype))
+
+    def todense(self, missing: Any = 0) -> Array:
+        slots = self.by_row.window(jnp.int32(0), self.shape)
+        return take_slots(self.values, slots, missing)
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        values, rows, columns, counts = jax.device_get((self.values, *jax.tree.leaves(self.by_row)))
+        stored = np.arange(columns.shape[1]) < counts[:, None]
+        index = (np.repeat(rows, counts), columns[stored])
+        return scipy.sparse.csr_array((values[stored], index), shape=self.shape)
+
+
+def lay_out(matrix: Any, dtype: np.dtype) -> SparseMatrix:
+    """The layout of a CSR matrix with sorted indices and no duplicates."""
+    by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1])
+    values = _spread(matrix.data, stored, 0, dtype)
+    slots = np.arange(stored.size, dtype=np.int32)[stored.ravel()]
+    turned = scipy.sparse.csr_array((slots, matrix.indices, matrix.indptr), matrix.shape).tocsc()
+    del slots
+    by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0])
+    flip = _spread(turned.data, stored, -1, np.dtype(np.int32))
+    return SparseMatrix(
+        values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1]))
+    )
+
+
+def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int) -> tuple[Chunks, np.ndarray]:
+    lengths = np.diff(indptr)
+    typical = len(indices) / max(np.count_nonzero(lengths), 1)
+    # Wide chunks mean fewer scatters, but each row wastes half a chunk.
+    width = 16 if typical >= 48 else 8 if typical >= 12 else 4
+    per_row = -(-lengths // width)
+    ends = np.cumsum(per_row)
+    total = _bucket(int(ends[-1]))
+    if total * width > MAX_SLOTS:
+        raise ValueError(f"{len(indices):,} stored entries are too many: the limit is about 1.8e9.")
+    rows = np.full(total, len(lengths) - 1, np.int32)
+    rows[: ends[-1]] = np.repeat(np.arange(len(lengths), dtype=np.int32), per_row)
+    counts = np.zeros(total, np.int8)
+    counts[: ends[-1]] = width
+    counts[ends[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % width + 1
+    stored = np.tri(width + 1, width, -1, dtype=bool).take(counts, axis=0)
+    padded = _spread(indices, stored, columns - 1, np.dtype(np.int32))
+    return Chunks(jax.device_put(rows), padded, jax.device_put(counts)), stored
+
+
+def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtype) -> Array:
+    padded = np.full(stored.shape, padding, dtype)
+    with np.errstate(over="ignore"):  # reported, with its position, by the check of the entries
+        padded[stored] = values
+    return jax.device_put(padded)
+
+
+def _bucket(count: int) -> int:
+    """Round up to four significant bits, so that similar matrices share a compilation."""
+    unit = max(64, 1 << max(count.bit_length() - 4, 0))
+    return max(-(-count // unit), 1) * unit

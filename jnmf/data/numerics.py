@@ -1,0 +1,60 @@
+"""Arithmetic that every layer shares."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+
+def dot(subscripts: str, a: Array, b: Array) -> Array:
+    """A product at full precision. JAX's default is TF32 on GPU and bfloat16 on TPU."""
+    return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
+
+
+def gram(F: Array) -> Array:
+    return dot("kn,ln->kl", F, F)
+
+
+def tiny(a: Array) -> float:
+    return float(jnp.finfo(a.dtype).tiny)
+
+
+def epsilon(a: Array) -> float:
+    return float(jnp.finfo(a.dtype).eps)
+
+
+@jax.custom_jvp
+def quotient(a: Array, b: Array) -> Array:
+    """`a / b`, with a derivative that never forms `b²`, which leaves float32's range early."""
+    return a / b
+
+
+@quotient.defjvp
+def _quotient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    ratio = quotient(*primals)
+    return ratio, (tangents[0] - ratio * tangents[1]) / primals[1]
+
+
+def divide(a: Any, b: Array, otherwise: Any = 0) -> Array:
+    """`a / b` where `b` is positive, and `otherwise` elsewhere."""
+    positive = b > 0
+    return jnp.where(
+        positive, quotient(jnp.asarray(a, b.dtype), jnp.where(positive, b, 1)), otherwise
+    )
+
+
+def root(a: Array) -> Array:
+    """A square root whose derivative at zero is zero."""
+    return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)
+
+
+def at_least(a: Array, floor: Any) -> Array:
+    """`maximum`, whose derivative selects where `maximum`'s would multiply infinity by zero."""
+    return jnp.where(a <= floor, floor, a)
+
+
+def choose(condition: Array, a: Tree, b: Tree) -> Tree:
+    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)

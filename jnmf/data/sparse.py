@@ -1,0 +1,178 @@
+"""Sparse `X`: stored entries are visited one by one, and the zeros between them in closed form."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .layout import Chunks, Slots, take, take_slots
+from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_cells, window
+from .numerics import dot, epsilon
+
+# A total is recomputed entry by entry when cancellation leaves it less accurate than this.
+TOTAL_ACCURACY = 1e-3
+
+
+class Entries(NamedTuple):
+    """Stored entries. `covered` is the background weight in each one's cell, which it replaces.
+
+    Without weights, padding needs no mask: it holds zero, so it replaces a zero by a zero.
+    """
+
+    chunks: Chunks
+    values: Slots
+    weights: Slots | None = None
+    covered: Slots | None = None
+
+
+class Outer(NamedTuple):
+    """The matrix `rowsᵀ columns`."""
+
+    rows: Array
+    columns: Array
+
+    @property
+    def T(self) -> "Outer":
+        return Outer(self.columns, self.rows)
+
+    def block(self, start: Array, size: int) -> Array:
+        return dot("qn,qm->nm", window(self.rows, start, size, 1), self.columns)
+
+    def at(self, rows: Array, columns: Array) -> Slots:
+        lines = zip(self.rows, self.columns, strict=True)
+        return sum(take(r, rows)[:, None] * take(c, columns) for r, c in lines)  # type: ignore[return-value]
+
+
+class Sparse(Matrix):
+    """`parts` lists the stored entries by row, and `turned` the same ones by column.
+
+    Every other entry is zero, with the weight `background`; if that is `None`, it is missing.
+    """
+
+    parts: tuple[Entries, ...]
+    turned: tuple[Entries, ...]
+    background: Outer | None
+    size: tuple[int, int] = eqx.field(static=True)
+    offset: Outer | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.size
+
+    @property
+    def dtype(self) -> Any:
+        return self.parts[0].values.dtype
+
+    @property
+    def weighted(self) -> bool:
+        return self.parts[0].weights is not None
+
+    @property
+    def T(self) -> Self:
+        background, offset = self.background and self.background.T, self.offset and self.offset.T
+        return type(self)(self.turned, self.parts, background, self.size[::-1], offset)
+
+    def unweighted(self) -> Self:
+        parts, turned = ((Entries(*side[-1][:2]),) for side in (self.parts, self.turned))
+        return type(self)(parts, turned, ones(self.size, self.dtype), self.size)
+
+    def shifted(self, offset: PerRow) -> Self:
+        return replace(self, offset=Outer(offset[None], ones(self.size, self.dtype).columns))
+
+    def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
+        structured = self.offset is None and all(s.degree is not None for s in sums)
+        if self.background is not None and not structured:
+            return reduce_tiles(self._rows, F, G, sums, flipped=False)
+        zeros = [self._zeros(F, G, request) for request in sums]
+        stored = [self._stored(part, F, G, sums) for part in self.parts]
+        return tuple(sum(totals, start) for start, *totals in zip(zeros, *stored, strict=True))
+
+    def total(self, F: Factor, G: Factor, request: Sum) -> Array:
+        total = super().total(F, G, request)
+        if self.background is None or request.degree is None:
+            return total
+        # Counting all zeros and then taking the stored cells back out cancels on a near-exact fit.
+        X, F, G, rough = lax.stop_gradient((self, F, G, total))
+        noise = epsilon(F) * jnp.sum(X._zeros(F, G, request))
+
+        def recount(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            # Adding the flag (zero by now) keeps XLA from hoisting this work out of the loop.
+            again = F + (~carry[0]).astype(F.dtype)
+            return jnp.array(False), X.reduce(again, G, request._replace(degree=None))[0].sum()
+
+        # A loop and not a `cond`, which under `vmap` would always run.
+        start = (noise > TOTAL_ACCURACY * rough, rough)
+        _, accurate = lax.while_loop(lambda carry: carry[0], recount, start)
+        return lax.stop_gradient(accurate) + (total - rough)
+
+    def _zeros(self, F: Factor, G: Factor, request: Sum) -> Any:
+        """The sum if every entry were an unstored zero."""
+        fn, onto, degree = request
+        if self.background is None or degree is None or degree < 0:
+            return 0
+        rows, columns = self.background
+        lines = G if degree == 2 else jnp.ones_like(G[:1]) if onto is None else onto
+        if degree == 0:
+            total = dot("kq,qn->kn", dot("km,qm->kq", lines, columns), rows)
+        else:
+            total = sum(  # type: ignore[assignment]
+                r[None] * dot("kl,ln->kn", dot("km,lm->kl", lines * c[None], G), F)
+                for r, c in zip(rows, columns, strict=True)
+            )
+        total = fn(jnp.zeros((1, 1), F.dtype), jnp.ones((1, 1), F.dtype)) * total
+        return (total * F).sum(axis=0) if degree == 2 else total[0] if onto is None else total
+
+    def _stored(self, part: Entries, F: Factor, G: Factor, sums: tuple[Sum, ...]) -> list[Array]:
+        """What the stored entries add to `_zeros`."""
+        count, width = part.values.shape
+        limit = tile_cells() // 256
+        size = count if count <= limit else math.gcd(count, limit)
+        # Gathers want each row's components side by side.
+        Ft, Gt, ontos = F.T, G.T, [None if s.onto is None else s.onto.T for s in sums]
+
+        def add_tile(totals: list[Array], tile: Entries) -> tuple[list[Array], None]:
+            rows, columns = tile.chunks.rows, tile.chunks.columns
+            y = dot("tck,tk->tc", take(Gt, columns), take(Ft, rows))
+            offset = None if self.offset is None else self.offset.at(rows, columns)
+            updated = []
+            for total, request, onto in zip(totals, sums, ontos, strict=True):
+                terms = evaluate(request, Block(tile.values, tile.weights, offset), y)
+                if self.background is not None and request.degree >= 0:  # type: ignore[operator]
+                    terms -= evaluate(request, Block(jnp.zeros_like(y), tile.covered, None), y)
+                if onto is None:
+                    chunk = terms.sum(axis=1)
+                else:  # written out, this fuses with its gathers; as a reduction it is 5x slower
+                    chunk = sum(terms[:, j, None] * take(onto, columns[:, j]) for j in range(width))  # type: ignore[assignment]
+                updated.append(_add_rows(total, rows, chunk))
+            return updated, None
+
+        totals = [jnp.zeros((len(Ft), *(() if o is None else o.shape[1:])), F.dtype) for o in ontos]
+        tiles = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), part)
+        totals, _ = lax.scan(jax.checkpoint(add_tile, prevent_cse=False), totals, tiles)
+        return [total.T for total in totals]
+
+    def _rows(self, start: Array, size: int) -> Block:
+        assert self.background is not None
+        values = jnp.zeros((size, self.size[1]), self.dtype)
+        weights = self.background.block(start, size) if self.weighted else None
+        for part in self.parts:
+            slots = part.chunks.window(start, (size, self.size[1]))
+            values = take_slots(part.values, slots, values)
+            weights = None if part.weights is None else take_slots(part.weights, slots, weights)
+        return Block(
+            values, weights, None if self.offset is None else self.offset.block(start, size)
+        )
+
+
+def ones(shape: tuple[int, int], dtype: Any) -> Outer:
+    return Outer(jnp.ones((1, shape[0]), dtype), jnp.ones((1, shape[1]), dtype))
+
+
+def _add_rows(total: Array, rows: Array, chunk: Array) -> Array:
+    return total.at[rows].add(
+        chunk, mode="promise_in_bounds", indices_are_sorted=True, wrap_negative_indices=False
+    )

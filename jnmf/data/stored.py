@@ -1,0 +1,81 @@
+"""From what users hold to what crosses `jit`: a JAX array or a `SparseMatrix`."""
+
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from .checks import as_real, float_type, require_memory
+from .layout import SparseMatrix, lay_out
+
+Stored = Array | SparseMatrix
+
+# Dense products overtake sparse ones near this share of stored entries, for either loss.
+DENSE_IS_FASTER = 0.1
+# From this share on, a dense matrix is no larger than the sparse layout.
+DENSE_IS_SMALLER = 0.25
+SMALL_CELLS = 2**25
+
+
+def prepare(X: Any) -> Stored:
+    """Convert `X` once, to a pytree that can cross `jit` and is accepted wherever `X` is.
+
+    A SciPy matrix becomes a `SparseMatrix`, whose sizes are rounded up so that matrices of one
+    shape and similar fill share a compilation. Anything else becomes a JAX array.
+    """
+    return as_stored(as_matrix(X, "X"), densify=False)
+
+
+def as_matrix(X: Any, name: str) -> Any:
+    """`X` as something with a shape and a real dtype, checked but not yet copied."""
+    if scipy.sparse.issparse(X):
+        as_real(np.zeros(0, X.dtype), name)
+    elif not isinstance(X, SparseMatrix):
+        X = as_real(X, name)
+    if len(X.shape) != 2:
+        raise ValueError(
+            f"{name} must be 2-D, but has shape {X.shape}. Reshape it to one row per sample: "
+            f"{name}.reshape(1, -1) for one sample, {name}.reshape(len({name}), -1) for images."
+        )
+    if 0 in X.shape:
+        raise ValueError(f"{name} is empty: its shape is {X.shape}. It needs a row and a column.")
+    return X
+
+
+def stored_bytes(X: Any) -> float:
+    """What a result of `as_matrix` takes on one device."""
+    itemsize = float_type(X.dtype).itemsize
+    if scipy.sparse.issparse(X):
+        return X.nnz * (12 + 2 * itemsize) + 8 * sum(X.shape)
+    if isinstance(X, SparseMatrix | Array):
+        return 0
+    return float(X.shape[0]) * X.shape[1] * itemsize
+
+
+def as_stored(X: Any, densify: bool = True) -> Stored:
+    """Put a result of `as_matrix` on the device; a sparse one as dense if that is fast and small."""
+    dtype = float_type(X.dtype)
+    if isinstance(X, SparseMatrix | Array):
+        return X if X.dtype == dtype else X.astype(dtype)
+    require_memory(stored_bytes(X), f"A {X.shape[0]:,} x {X.shape[1]:,} matrix")
+    if scipy.sparse.issparse(X):
+        X, cells = canonical(X), X.shape[0] * X.shape[1]
+        enough = DENSE_IS_FASTER if cells <= SMALL_CELLS else DENSE_IS_SMALLER
+        if not densify or X.nnz < enough * cells:
+            return lay_out(X, dtype)
+        X = X.toarray()
+    with np.errstate(over="ignore"):  # reported, with its position, by the check of the entries
+        return jax.device_put(np.asarray(X, dtype))
+
+
+def canonical(X: Any) -> scipy.sparse.csr_array:
+    """CSR with sorted indices and no duplicates. The input is never modified."""
+    if X.dtype.kind != "f" and not getattr(X, "has_canonical_format", False):
+        X = type(X)(X, dtype=float)  # before duplicates are summed, or small integers overflow
+    X = scipy.sparse.csr_array(X)
+    if not X.has_canonical_format:
+        X = X.copy()
+        X.sum_duplicates()
+    return X

@@ -1,0 +1,106 @@
+"""The weight of each entry, in forms that keep sparse data sparse."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jaxtyping import Float
+
+from .checks import is_traced, non_negative, position
+from .layout import SparseMatrix
+from .stored import Stored, as_matrix, as_stored, canonical
+
+
+class Weights(eqx.Module):
+    """`Ω = (rowsᵀ columns) ∘ entries`, where a part that is `None` is all ones.
+
+    `rows` and `columns` have one line per group: a single one for plain row and column weights,
+    several for a block hold-out. Where `entries` is sparse, its other cells are `background`, and
+    zero if that is `None`.
+    """
+
+    rows: Float[Array, "groups samples"] | None = None
+    columns: Float[Array, "groups features"] | None = None
+    entries: Stored | None = None
+    background: Float[Array, ""] | None = None
+
+    @property
+    def tied_to_rows(self) -> bool:
+        return self.rows is not None or self.entries is not None
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        found = [
+            *([] if self.entries is None else [("shape", self.entries.shape, shape)]),
+            *([] if self.rows is None else [("rows", self.rows.shape[1], shape[0])]),
+            *([] if self.columns is None else [("columns", self.columns.shape[1], shape[1])]),
+        ]
+        for what, given, needed in found:
+            if given != needed:
+                raise ValueError(
+                    f"The weights do not match X in {what}: {given} against {needed}. Build them "
+                    "for this X, with one row per sample."
+                )
+
+
+def as_weights(weights: Any) -> Weights | None:
+    """Read a `weights=` argument: a matrix, one row or column of one, or a pair of vectors."""
+    if weights is None or isinstance(weights, Weights):
+        return weights
+    if isinstance(weights, tuple):
+        if len(weights) != 2 or any(w is not None and np.ndim(w) != 1 for w in weights):
+            raise ValueError("A tuple of weights must be (per row, per column), each 1-D or None.")
+        rows, columns = (None if w is None else non_negative(w, "weights")[None] for w in weights)
+        return Weights(rows, columns)
+    if not is_sparse(weights):
+        weights = non_negative(weights, "weights")
+        if weights.ndim != 2:
+            raise ValueError(
+                f"weights must be 2-D like X, not of shape {weights.shape}. For one weight per "
+                "sample pass (w, None), and for one per feature (None, w)."
+            )
+        if weights.shape[0] == 1:
+            return Weights(columns=weights)
+        if weights.shape[1] == 1:
+            return Weights(rows=weights.T)
+    return Weights(entries=non_negative_matrix(weights, "weights"))
+
+
+def is_sparse(matrix: Any) -> bool:
+    return isinstance(matrix, SparseMatrix) or scipy.sparse.issparse(matrix)
+
+
+def non_negative_matrix(matrix: Any, name: str) -> Stored:
+    """A dense or sparse matrix on the device, checked unless it is traced. Sparse stays sparse."""
+    matrix = as_matrix(matrix, name)
+    if not is_sparse(matrix):
+        return as_stored(non_negative(matrix, name))
+    stored = as_stored(matrix, densify=False)
+    assert isinstance(stored, SparseMatrix)
+    if not is_traced(stored):
+        values = jax.device_get(stored.values)
+        if not (values.min() >= 0 and values.max() < np.inf):
+            entries = canonical(stored.to_scipy()).tocoo()
+            i = np.argmax(~((entries.data >= 0) & (entries.data < np.inf)))
+            raise ValueError(
+                f"{name} must be finite and non-negative, but {name}"
+                f"{position((entries.row[i], entries.col[i]))} is {entries.data[i]}. Correct it."
+            )
+    return stored
+
+
+def check_symmetric(matrix: Stored, name: str) -> None:
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"{name} must be square, but has shape {matrix.shape}.")
+    if is_traced(matrix):
+        return
+    host = matrix.to_scipy() if isinstance(matrix, SparseMatrix) else np.asarray(matrix)
+    gap = abs(host - host.T)
+    if gap.max() > 1e-5 * host.max():
+        i, j = np.unravel_index(gap.argmax(), gap.shape)
+        raise ValueError(
+            f"{name} must be symmetric, but [{i}, {j}] is {host[i, j]} and [{j}, {i}] is "
+            f"{host[j, i]}. Pass (A + A.T) / 2, or the entrywise maximum of the two."
+        )

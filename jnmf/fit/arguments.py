@@ -1,0 +1,147 @@
+"""Reading the arguments of `factorize` and `transform`. Bad ones raise before any work."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from ..data import Stored, as_stored
+from ..data.checks import as_real, float_type, is_traced, non_negative, require_memory
+from ..data.stored import as_matrix, stored_bytes
+from ..objectives.feasible import Fixed
+from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
+from .result import Fit
+from .starts import OVERSAMPLING, STARTS
+
+# Arrays the size of the factors that are alive at once, as measured on the default solvers.
+FACTOR_COPIES = 12
+
+
+def read_problem(
+    X: Any, rank: int, objective: Any, allow_negative: bool
+) -> tuple[Stored, Objective, Shapes]:
+    if not isinstance(objective, Objective):
+        raise ValueError(
+            f"objective must be built from terms, like jnmf.kl() + jnmf.l1(0.1, on='W'), not {objective!r}."
+        )
+    if allow_negative and not objective.loss.takes_negative:
+        raise ValueError(
+            f"{objective.loss.name} is not defined for negative data. With allow_negative, use "
+            "jnmf.frobenius() or jnmf.huber(delta)."
+        )
+    X = as_matrix(X, "X")
+    shapes = Shapes(int(X.shape[0]), int(X.shape[1]), rank, float_type(X.dtype))
+    width = rank + OVERSAMPLING
+    numbers = (FACTOR_COPIES * rank + 3 * OVERSAMPLING) * sum(shapes[:2]) + 6 * width * width
+    require_memory(
+        stored_bytes(X) + numbers * shapes.dtype.itemsize,
+        f"Factorizing a {shapes.samples:,} x {shapes.features:,} matrix at rank {rank:,}",
+    )
+    objective = objective.fitted_to(shapes)
+    return as_stored(X), objective, shapes
+
+
+def read_factor(value: Any, name: str, shape: tuple[int, int], dtype: Any) -> Any:
+    factor = non_negative(value, name)
+    if factor.shape != shape:
+        raise ValueError(
+            f"{name} must have shape {shape}, but has {factor.shape}. W is samples x rank, and H is "
+            "rank x features."
+        )
+    return factor.astype(dtype)
+
+
+def read_start(init: Any, key: Any, shapes: Shapes, signature: Any) -> tuple[str | None, Any]:
+    """The name of the start and its key; or no name, and a pair or a state."""
+    if isinstance(init, str) and init in STARTS:
+        return init, read_key(key) if init == "random" else None
+    if isinstance(init, Fit):
+        alike = (init.W.shape, init.H.shape, init.W.dtype) == (
+            *map(shapes.of, (0, 1)),
+            shapes.dtype,
+        )
+        if alike and init.state is not None and init.state.signature == signature:
+            return None, init.state
+        init = (init.W, init.H)
+    if not isinstance(init, tuple | list) or len(init) != 2:
+        names = ", ".join(f'"{name}"' for name in STARTS)
+        given = repr(init) if isinstance(init, str) else f"a {type(init).__name__}"
+        raise ValueError(f"init must be one of {names}, a pair (W, H) or a Fit, not {given}.")
+    return None, tuple(
+        read_factor(F, f"init's {NAMES[side]}", shapes.of(side), shapes.dtype)
+        for side, F in enumerate(init)
+    )
+
+
+def read_key(key: Any) -> Any:
+    """A typed JAX key, from one of either kind, an integer seed, or `None` for a fixed one."""
+    if key is None:
+        return jax.random.key(0)
+    if (
+        isinstance(key, jax.Array)
+        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        and not key.ndim
+    ):
+        return key
+    if isinstance(key, int | np.integer | np.ndarray | jax.Array) and jnp.issubdtype(
+        jnp.result_type(key), np.integer
+    ):
+        if np.shape(key) == ():
+            return jax.random.key(key)
+        if np.shape(key) == (2,):
+            return jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32))
+    raise ValueError(f"key must be one JAX random key or an integer, not {key!r}.")
+
+
+def read_fixed(
+    fixed: Any, shapes: Shapes, objective: Objective
+) -> tuple[Fixed | None, Fixed | None]:
+    """`fixed` is the known part of `H`, or a pair of those of `W` and `H`. NaN marks what is free."""
+    parts = fixed if isinstance(fixed, tuple) else (None, fixed)
+    if len(parts) != 2:
+        raise ValueError(
+            "fixed must be known rows of H, or a pair (of W, of H) in which one may be None."
+        )
+    W, H = (
+        None if part is None else _read_known(part, side, shapes) for side, part in enumerate(parts)
+    )
+    for side in objective.simplex_sides:
+        _check_simplex((W, H), side, alone=objective.simplex_sides == {H_SIDE})
+    return W, H
+
+
+def _read_known(part: Any, side: int, shapes: Shapes) -> Fixed:
+    name = f"fixed {NAMES[side]}"
+    known = as_real(part, name).astype(shapes.dtype)
+    xp = jnp if is_traced(known) else np
+    lines = xp.asarray(known).T if side == W_SIDE else xp.asarray(known)
+    if known.ndim != 2 or len(lines) > shapes.rank or lines.shape[1] != shapes[side]:
+        raise ValueError(
+            f"{name} must have shape {shapes.of(side)}, or hold only the first components of that, "
+            f"but has {known.shape}. Put NaN in the entries that are to be learnt."
+        )
+    non_negative(xp.where(xp.isnan(known), 0, known), name)
+    lines = xp.pad(lines, ((0, shapes.rank - len(lines)), (0, 0)), constant_values=np.nan)
+    return Fixed(xp.isnan(lines), xp.where(xp.isnan(lines), 0, lines))
+
+
+def _check_simplex(fixed: tuple[Fixed | None, Fixed | None], side: int, alone: bool) -> None:
+    if is_traced(fixed):
+        return
+    own = fixed[side]
+    if own is not None:
+        sums, complete = own.values.sum(axis=side), ~own.free.any(axis=side)
+        wrong = (sums > 1 + 1e-4) | (complete & (sums < 1 - 1e-4) & (sums > 0))
+        if wrong.any():
+            raise ValueError(
+                f"Row {wrong.argmax()} of fixed {NAMES[side]} sums to {sums[wrong.argmax()]:.6g}, "
+                "which breaks the simplex. Divide it by its sum."
+            )
+    if alone:
+        rigid = sum(part.values.any(axis=1) for part in fixed if part is not None) > 0
+        if np.any(rigid & (True if own is None else own.free.any(axis=1))):
+            raise ValueError(
+                "With a simplex on H, a component can have non-zero fixed entries only if its whole "
+                "row of H is fixed. Fix whole rows or only zeros, or drop the simplex."
+            )

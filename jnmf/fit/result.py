@@ -1,0 +1,96 @@
+"""What a fit returns."""
+
+import enum
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+from jaxtyping import Float, Int
+
+from ..data.checks import is_traced
+
+
+class Status(enum.IntEnum):
+    """How a fit ended."""
+
+    CONVERGED = 0
+    """`kkt` is within `tol`."""
+    MAX_STEPS = 1
+    """It ran out of steps. Pass the fit as `init` to go on."""
+    COLLAPSED = 2
+    """Every component is zero although `X` is not, usually because a penalty is too strong."""
+    DIVERGED = 3
+    """The objective stopped being finite. The factors are the best that were seen before."""
+    INVALID_INPUT = 4
+    """A traced input was negative or not finite, or the objective was not finite at the start."""
+
+
+class History(NamedTuple):
+    """The objective at each convergence check."""
+
+    steps: Any
+    values: Any
+
+
+class Fit(eqx.Module):
+    """The result of `factorize`: `X ≈ W @ H`. It is a pytree, so it can leave `jit` and `vmap`.
+
+    Attributes:
+        W: The coefficients, samples x rank.
+        H: The components, rank x features.
+        value: `objective(X, W, H)`.
+        loss: The part of `value` that is not penalty.
+        kkt: The scale-free stationarity residual, which `tol` bounds.
+        steps: How many steps were taken, including those of a fit that this one continued.
+        state: Opaque; it lets `factorize(..., init=fit)` continue exactly.
+    """
+
+    W: Float[Array, "samples rank"]
+    H: Float[Array, "rank features"]
+    value: Float[Array, ""]
+    loss: Float[Array, ""]
+    kkt: Float[Array, ""]
+    steps: Int[Array, ""]
+    _status: Int[Array, ""]
+    _history: History
+    state: Any
+
+    @property
+    def _single(self) -> bool:
+        return not is_traced((self._status, self._history)) and np.ndim(self._status) == 0
+
+    @property
+    def status(self) -> Any:
+        """A `Status`; when traced or batched, an integer array that compares with one."""
+        return Status(int(self._status)) if self._single else self._status
+
+    @property
+    def converged(self) -> Any:
+        return self.status == Status.CONVERGED
+
+    @property
+    def dead(self) -> Any:
+        """Which components add nothing to `W @ H`."""
+        W, H = (
+            (self.W, self.H) if is_traced((self.W, self.H)) else map(np.asarray, (self.W, self.H))
+        )
+        return ~((W > 0).any(axis=-2) & (H > 0).any(axis=-1))
+
+    @property
+    def history(self) -> History:
+        """When traced or batched it has a fixed length, padded with step -1 and value NaN."""
+        if not self._single:
+            return self._history
+        steps, values = map(np.asarray, self._history)
+        return History(steps[steps >= 0], values[steps >= 0])
+
+    def __repr__(self) -> str:
+        shapes = f"W={self.W.shape}, H={self.H.shape}"
+        if not self._single or is_traced(self):
+            return f"{type(self).__name__}({shapes})"
+        dead = f", dead={np.flatnonzero(self.dead).tolist()}" if self.dead.any() else ""
+        return (
+            f"{type(self).__name__}({shapes}, status={self.status.name}, steps={self.steps}, "
+            f"value={self.value:.6g}, kkt={self.kkt:.2g}{dead})"
+        )

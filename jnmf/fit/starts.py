@@ -1,0 +1,120 @@
+"""Where a fit starts."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..data import Factor, Matrix, divide, dot, gram
+from ..data.numerics import epsilon, root
+from ..objectives.problem import Problem
+from ..objectives.terms import H_SIDE, W_SIDE, Pair
+from ..solvers.rows import even_start
+
+OVERSAMPLING = 10
+POWER_STEPS = 3
+
+
+def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
+    """The larger non-negative part of each singular pair (Boutsidis and Gallopoulos 2008)."""
+    U, values, V = leading_svd(problem.X.unweighted(), rank)
+
+    def part(sign: Any) -> tuple[Factor, Factor, Array, Array]:
+        u, v = jnp.maximum(sign * U, 0), jnp.maximum(sign * V, 0)
+        return u, v, _lengths(u), _lengths(v)
+
+    positive, negative = (a * b for _, _, a, b in (part(1), part(-1)))
+    u, v, a, b = part(jnp.where(positive >= negative, 1, -1).astype(U.dtype))
+    size = root(values * a * b)
+    # A component that the SVD has no use for gets a direction, from which it can come to life.
+    spare = root(values[0, 0] / V.shape[1]) * _scatter(V.shape, V.dtype) ** 2
+    return divide(size, a) * u, jnp.where(size > 0, divide(size, b) * v, spare)
+
+
+def leading_svd(X: Matrix, rank: int) -> tuple[Factor, Array, Factor]:
+    """A randomised SVD from products alone. Vectors are rows; those past the rank of `X` are zero."""
+    n, m = X.shape
+    width = rank + OVERSAMPLING
+
+    def orthonormal(B: Factor) -> tuple[Factor, Array, Array]:
+        unit = divide(1, jnp.abs(B).max())
+        squares, turn = jnp.linalg.eigh(gram(B * unit))
+        squares, turn = squares[::-1, None], turn.T[::-1]
+        values = root(jnp.where(squares > 4 * epsilon(B) * squares[0, 0], squares, 0))
+        return dot("kl,ln->kn", divide(unit * turn, values), B), divide(values, unit), turn
+
+    def power_step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        U, _, _ = orthonormal(X.project(carry[0]))
+        return *orthonormal(X.T.project(U)), U
+
+    blank = (jnp.zeros(shape, X.dtype) for shape in [(width, 1), (width, width), (width, n)])
+    start = (_scatter((width, m), X.dtype), *blank)
+    V, values, turn, U = lax.fori_loop(0, POWER_STEPS, power_step, start)
+    return dot("kl,ln->kn", turn[:rank], U), values[:rank], V[:rank]
+
+
+def _scatter(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Numbers in [-1, 1) with no pattern. `jax.random` would add 0.2 s to every compilation."""
+    row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
+    mixed = (row + 1) * jnp.uint32(2654435761) + column
+    for multiplier in (2246822507, 3266489909):
+        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
+    return (mixed >> 8).astype(dtype) / 2**23 - 1
+
+
+def _lengths(F: Factor) -> Array:
+    return root((F * F).sum(axis=1, keepdims=True))
+
+
+def random(problem: Problem, rank: int, key: Any) -> Pair:
+    """Uniform entries, scaled to the data. Component `k` gets the same ones whatever the rank."""
+    X, (n, m) = problem.X, problem.X.shape
+    keys = jax.vmap(lambda k: jax.random.fold_in(key, k))(jnp.arange(rank))
+    draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, (n + m,), X.dtype))(keys)
+    W, H = draws[:, :n], problem.feasible[H_SIDE].mask(draws[:, n:])
+    size = root(divide(X.row_sums(jnp.abs).sum(), (W * X.project_weights(H)).sum(), 1))
+    return size * W, size * H
+
+
+def spa(problem: Problem, rank: int, key: Any) -> Pair:
+    """Successive projection: the components start as the most extreme samples."""
+    X = problem.X.unweighted()
+    (n, m), shrink = X.shape, divide(1, X.row_sums(jnp.abs))
+
+    def pick(k: Array, carry: tuple[Factor, Factor, Array]) -> tuple[Factor, Factor, Array]:
+        H, basis, left = carry
+        sample = X.T.project(jax.nn.one_hot(left.argmax()[None], n, dtype=X.dtype) * shrink[None])
+        new = sample - dot("jk,km->jm", dot("jm,km->jk", sample, basis), basis)
+        new = divide(new, _lengths(new))
+        left = left - (X.project(new)[0] * shrink) ** 2
+        return H.at[k].set(jnp.maximum(sample[0], 0)), basis.at[k].set(new[0]), left
+
+    blank = jnp.zeros((rank, m), X.dtype)
+    H = lax.fori_loop(0, rank, pick, (blank, blank, X.row_sums(jnp.square) * shrink**2))[0]
+    W = even_start(problem.half(W_SIDE, (blank, H)))
+    balance = root(divide(_lengths(W), _lengths(H), 1))
+    return divide(W, balance), H * balance
+
+
+STARTS: dict[str, Callable[[Problem, int, Any], Pair]] = {
+    "auto": nndsvd,
+    "nndsvd": nndsvd,
+    "random": random,
+    "spa": spa,
+}
+
+
+def named_start(problem: Problem, name: str, rank: int, key: Any, positive: bool) -> Pair:
+    W, H = STARTS[name](problem, rank, key)
+    # Where zero is a trap or a pole, only the start that is asked for by name keeps its zeros.
+    if name != "random" and (problem.loss.barrier or (positive and name != "nndsvd")):
+        W, H = (_filled(F) for F in (W, H))
+    seen = [size.mass[None] > 0 for size in problem.sizes]
+    return jnp.where(seen[W_SIDE], W, 0), jnp.where(seen[H_SIDE], H, 0)
+
+
+def _filled(F: Factor) -> Factor:
+    means = F.mean(axis=1, keepdims=True)
+    return jnp.maximum(F, jnp.where(means > 0, means, 1e-3 * F.mean()))

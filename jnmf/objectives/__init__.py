@@ -1,0 +1,1 @@
+"""What is minimised. Knows neither how `X` is stored nor which solvers exist."""

@@ -1,0 +1,243 @@
+"""The built-in losses."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..data import VANISHES, Factor, Matrix, Stored, Sum, as_weights, divide, tiny
+from ..data.checks import all_non_negative, as_real, float_type, is_traced, non_negative
+from ..data.matrix import PerRow
+from ..data.numerics import at_least, epsilon, quotient
+from .partial import Partial, Size, SplitPartial, Squares
+from .terms import Objective, SplitLoss
+
+# β-divergences add this share of each row's mean to data and prediction, to be finite at zero.
+BETA_FLOOR = 1e-9
+
+
+def scalar(value: Any, name: str) -> Any:
+    number = non_negative(value, name)
+    if number.ndim:
+        raise ValueError(
+            f"{name} must be one number, but has shape {number.shape}. To try several, use jax.vmap."
+        )
+    return number
+
+
+class Frobenius(SplitLoss):
+    tol: ClassVar[float] = 1e-2
+    row_tol: ClassVar[float] = 1e-4
+    degree: ClassVar[int | None] = 2
+    squared: ClassVar[bool] = True
+    takes_negative: ClassVar[bool] = True
+    barrier: ClassVar[bool] = False
+
+    def entry(self, x: Array, y: Array) -> Array:
+        return (y - x) ** 2 / 2
+
+    def size(self, X: Matrix) -> Size:
+        return Size(X.row_sums(jnp.square))
+
+    def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
+        return Squares.of(self, X, G, size)
+
+    def split(self, X: Matrix, F: Factor, G: Factor, mass: PerRow) -> tuple[Factor, Factor, Factor]:
+        return self.given(X, G, Size(mass)).split(F)
+
+    def powers(self) -> tuple[Any, Any]:
+        return 1, 0
+
+
+class Divergence(SplitLoss):
+    """A loss whose derivative is `push(x, y) - pull(x, y)`, entry by entry."""
+
+    def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
+        return SplitPartial(self, X, G, size)
+
+    def push(self, x: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def pull(self, x: Array, y: Array) -> Array:
+        raise NotImplementedError
+
+    def derivative(self, x: Array, y: Array) -> Array:
+        return self.push(x, y) - self.pull(x, y)
+
+    def parts(self, X: Matrix, F: Factor, G: Factor) -> tuple[Array, ...]:
+        return X.reduce(F, G, Sum(self.push, G), Sum(self.pull, G))
+
+    def split(self, X: Matrix, F: Factor, G: Factor, mass: PerRow) -> tuple[Factor, Factor, Factor]:
+        push, pull = self.parts(X, F, G)
+        # The true curvature is unbounded near zero, where any point would then look stationary.
+        mass = jnp.maximum(mass, (F * push).sum(axis=0))[None]
+        return push, pull, divide(push, mass) * jnp.maximum(push, pull)
+
+
+def _apart(a: Array, b: Array) -> Array:
+    """`a`, but at least a vanishing share of `b`: a floor with no units and no batch."""
+    return at_least(a, at_least(epsilon(a) ** 2 * b, tiny(a)))
+
+
+@jax.custom_jvp
+def _kl(x: Array, y: Array) -> Array:
+    # In terms of the one rounded ratio, the error shrinks with the misfit.
+    ratio = _apart(y, x) / _apart(x, y)
+    return jnp.maximum(_apart(x, y) * (ratio - 1 - jnp.log(ratio)), 0)
+
+
+@_kl.defjvp
+def _kl_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    x, y = primals
+    by_x = jnp.where(x > 0, jnp.log(quotient(_apart(x, y), _apart(y, x))), 0)
+    return _kl(x, y), by_x * tangents[0] + (1 - quotient(x, _apart(y, x))) * tangents[1]
+
+
+class KullbackLeibler(Divergence):
+    degree: ClassVar[int | None] = 1
+
+    def entry(self, x: Array, y: Array) -> Array:
+        return _kl(x, y)
+
+    def push(self, x: Array, y: Array) -> Array:
+        return jnp.ones_like(y)
+
+    def pull(self, x: Array, y: Array) -> Array:
+        return quotient(x, _apart(y, x))
+
+    def parts(self, X: Matrix, F: Factor, G: Factor) -> tuple[Array, ...]:
+        return X.project_weights(G), X.reduce(F, G, Sum(self.pull, G, VANISHES))[0]
+
+    def size(self, X: Matrix) -> Size:
+        return Size(X.row_sums(lambda x: x))
+
+    def powers(self) -> tuple[Any, Any]:
+        return 0, 1
+
+
+def _growth(rate: Array, log: Array) -> Array:
+    """`(exp(rate log) - 1) / rate`, and its limit at rate zero."""
+    small = jnp.abs(rate) < 1e-6
+    return jnp.where(
+        small, log * (1 + rate * log / 2), jnp.expm1(rate * log) / jnp.where(small, 1, rate)
+    )
+
+
+class BetaDivergence(Divergence):
+    beta: Array
+
+    def data(self, X: Stored) -> Matrix:
+        matrix = super().data(X)
+        sums, counts = matrix.row_sums(lambda x: x), matrix.row_weights()
+        overall = jnp.where(sums.sum() > 0, divide(sums.sum(), counts.sum()), 1)
+        return matrix.shifted(BETA_FLOOR * jnp.where(sums > 0, divide(sums, counts), overall))
+
+    def entry(self, x: Array, y: Array) -> Array:
+        # One formula for every β, 0 and 1 included, scaled by the larger argument to stay in range.
+        flip = x > y
+        beta = jnp.where(flip, 1 - self.beta, self.beta)
+        ratio = quotient(jnp.where(flip, y, x), jnp.where(flip, x, y))
+        log, low = jnp.log(ratio), beta < 0.5
+        gap = jnp.where(low, _growth(beta, log), ratio * _growth(beta - 1, log)) - (ratio - 1)
+        shape = gap / jnp.where(low, beta - 1, beta)
+        return jnp.maximum(self.push(x, y) * jnp.where(flip, x, y) * shape, 0)
+
+    def push(self, x: Array, y: Array) -> Array:
+        return jnp.exp((self.beta - 1) * jnp.log(y))
+
+    def pull(self, x: Array, y: Array) -> Array:
+        return quotient(x, y) * self.push(x, y)
+
+    def size(self, X: Matrix) -> Size:
+        return Size(X.apply(Sum(lambda x, y: x * self.push(x, x))))
+
+    def powers(self) -> tuple[Any, Any]:
+        return jnp.maximum(self.beta - 1, 0), jnp.maximum(2 - self.beta, 0)
+
+    def valid(self) -> Any:
+        return all_non_negative(self.weights) & (abs(self.beta) < np.inf)
+
+
+class ItakuraSaito(BetaDivergence):
+    """β = 0, without the powers."""
+
+    def entry(self, x: Array, y: Array) -> Array:
+        ratio = quotient(x, y)
+        return jnp.maximum(ratio - 1 - jnp.log(ratio), 0)
+
+    def push(self, x: Array, y: Array) -> Array:
+        return quotient(jnp.ones_like(y), y)
+
+
+class Huber(Divergence):
+    delta: Array
+
+    tol: ClassVar[float] = 1e-2
+    row_tol: ClassVar[float] = 1e-3
+    takes_negative: ClassVar[bool] = True
+    barrier: ClassVar[bool] = False
+
+    def entry(self, x: Array, y: Array) -> Array:
+        inner = jnp.clip(y - x, -self.delta, self.delta)
+        return inner * (y - x - inner / 2)
+
+    def _trust(self, x: Array, y: Array) -> Array:
+        return quotient(jnp.broadcast_to(self.delta, y.shape), at_least(jnp.abs(y - x), self.delta))
+
+    def push(self, x: Array, y: Array) -> Array:
+        return self._trust(x, y) * (y - jnp.where(x < 0, x, 0))
+
+    def pull(self, x: Array, y: Array) -> Array:
+        return self._trust(x, y) * jnp.where(x < 0, 0, x)
+
+    def size(self, X: Matrix) -> Size:
+        return Size(X.row_sums(lambda x: 2 * self.entry(x, jnp.zeros_like(x))))
+
+    def powers(self) -> tuple[Any, Any]:
+        return 1, 0
+
+    def valid(self) -> Any:
+        return super().valid() & (self.delta > 0)
+
+
+def frobenius(weights: Any = None) -> Objective:
+    """The squared loss `½ Σ Ω (X − WH)²`, for Gaussian noise."""
+    return Objective((Frobenius(as_weights(weights)),))
+
+
+def kl(weights: Any = None) -> Objective:
+    """The generalised Kullback-Leibler divergence `Σ Ω (x log(x/y) − x + y)`, for counts."""
+    return Objective((KullbackLeibler(as_weights(weights)),))
+
+
+def itakura_saito(weights: Any = None) -> Objective:
+    """The Itakura-Saito divergence `Σ Ω (x/y − log(x/y) − 1)`, for power spectra.
+
+    It is infinite at zero, so `1e-9` of each row's mean is added to both `x` and `y`.
+    """
+    return Objective((ItakuraSaito(as_weights(weights), np.zeros(())),))  # type: ignore[arg-type]
+
+
+def beta_divergence(beta: Any, weights: Any = None) -> Objective:
+    """The β-divergence `Σ Ω (x^β + (β−1) y^β − β x y^(β−1)) / (β(β−1))`.
+
+    β of 2, 1 and 0 give `frobenius`, `kl` and `itakura_saito`. For any other β, or a traced one,
+    `1e-9` of each row's mean is added to both `x` and `y`.
+    """
+    beta = as_real(beta, "beta")
+    if beta.ndim or not (is_traced(beta) or np.isfinite(beta)):
+        raise ValueError(f"beta must be one finite number, not {beta}.")
+    named = {0.0: itakura_saito, 1.0: kl, 2.0: frobenius}
+    if not is_traced(beta) and float(beta) in named:
+        return named[float(beta)](weights)
+    return Objective((BetaDivergence(as_weights(weights), beta.astype(float_type(beta.dtype))),))
+
+
+def huber(delta: Any, weights: Any = None) -> Objective:
+    """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond."""
+    delta = scalar(delta, "delta")
+    if not is_traced(delta) and delta == 0:
+        raise ValueError("delta must be positive. Choose about the size of an ordinary residual.")
+    return Objective((Huber(as_weights(weights), delta),))

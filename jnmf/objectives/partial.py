@@ -1,0 +1,132 @@
+"""A loss as a function of one factor, with the other held fixed. It is a sum over rows."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..data import Factor, Matrix, Sum, divide, dot, gram
+from ..data.matrix import PerRow
+from ..data.numerics import root
+
+if TYPE_CHECKING:
+    from .terms import Loss
+
+# A fit closer than this share of the data's own size counts as exact.
+EXACT = 1e-6
+
+
+class Size(NamedTuple):
+    """Each row's `mass`, its size in the units of twice the loss, and the least loss it can have."""
+
+    mass: PerRow
+    least: Any = 0.0
+
+    def total(self) -> "Size":
+        return Size(self.mass.sum(), jnp.sum(self.least))
+
+    def misfit(self, loss: Array) -> Array:
+        """What a stationarity residual is measured against."""
+        return jnp.maximum(2 * (loss - self.least), EXACT * self.mass)
+
+
+@dataclass(frozen=True)
+class Partial:
+    loss: "Loss"
+    X: Matrix
+    G: Factor
+    size: Size
+
+    def _degree(self, order: int) -> int | None:
+        return None if self.loss.degree is None else self.loss.degree - order
+
+    def values(self, F: Factor) -> PerRow:
+        return self.X.reduce(F, self.G, Sum(self.loss.entry, None, self._degree(0)))[0]
+
+    def gradient(self, F: Factor) -> Factor:
+        return self.X.reduce(F, self.G, Sum(self.loss.derivative, self.G, self._degree(1)))[0]
+
+    def curvature(self, F: Factor) -> Factor:
+        """The Hessian's diagonal, made positive where the loss is flat or concave."""
+
+        def convex(x: Array, y: Array) -> Array:
+            return jnp.nan_to_num(jnp.maximum(self.loss.second_derivative(x, y), 0), posinf=0)
+
+        (local,) = self.X.reduce(F, self.G, Sum(convex, self.G**2, self._degree(2)))
+        energy = self.X.row_sums(jnp.square)
+        typical = divide(self.size.mass, energy, divide(self.size.mass.sum(), energy.sum(), 1))
+        return jnp.where(local > 0, local, typical[None] * self.X.project_weights(self.G**2))
+
+    def slope(self, F: Factor) -> tuple[Factor, Factor]:
+        """The gradient, and the curvature by which stationarity is judged."""
+        return self.gradient(F), self.curvature(F)
+
+    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        raise NotImplementedError
+
+    def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
+        """How far the loss at `F + change` lies above its tangent, and the size of the terms."""
+        before = self.values(F)
+        excess = self.values(F + change) - before - (gradient * change).sum(axis=0)
+        return excess, jnp.abs(before) + self.size.mass
+
+
+class SplitPartial(Partial):
+    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        return self.loss.split(self.X, F, self.G, self.size.mass)  # type: ignore[attr-defined]
+
+    def slope(self, F: Factor) -> tuple[Factor, Factor]:
+        push, pull, curvature = self.split(F)
+        return push - pull, curvature
+
+
+@dataclass(frozen=True)
+class Squares(Partial):
+    """A squared loss. Row `i` has the Hessian `G diag(Ωᵢ) Gᵀ`, whose diagonal is `diagonal[:, i]`.
+
+    With weights, `gram` is only the shape of those Hessians, to be rescaled to each diagonal: a
+    Gram matrix per row would take `rank` times the work and memory.
+    """
+
+    gram: Array
+    cross: Factor
+    diagonal: Array
+
+    @classmethod
+    def of(cls, loss: "Loss", X: Matrix, G: Factor, size: Size) -> "Squares":
+        if X.weighted:
+            shape = gram(G * root(X.T.row_weights())[None])
+            return cls(loss, X, G, size, shape, X.project(G), X.project_weights(G**2))
+        exact = gram(G)
+        return cls(loss, X, G, size, exact, X.project(G), jnp.diag(exact)[:, None])
+
+    def hessian_times(self, F: Factor) -> Factor:
+        if self.X.weighted:
+            return self.X.reduce(F, self.G, Sum(lambda x, y: y, self.G, 1))[0]
+        return dot("kl,ln->kn", self.gram, F)
+
+    def along(self, change: Factor) -> PerRow:
+        """Each row's second derivative in the direction `change`."""
+        if self.X.weighted:
+            return self.X.reduce(change, self.G, Sum(lambda x, y: y * y, None, 2))[0]
+        return (change * self.hessian_times(change)).sum(axis=0)
+
+    def values(self, F: Factor) -> PerRow:
+        if self.X.weighted:
+            return super().values(F)
+        return self.size.mass / 2 + (F * (self.hessian_times(F) / 2 - self.cross)).sum(axis=0)
+
+    def gradient(self, F: Factor) -> Factor:
+        return super().gradient(F) if self.X.weighted else self.hessian_times(F) - self.cross
+
+    def curvature(self, F: Factor) -> Factor:
+        return self.diagonal
+
+    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        push = jnp.maximum(self.hessian_times(F), 0) + jnp.maximum(-self.cross, 0)
+        return push, jnp.maximum(self.cross, 0), self.diagonal
+
+    def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
+        excess = self.along(change) / 2
+        return excess, excess

@@ -1,0 +1,193 @@
+"""The built-in penalties and the simplex constraint."""
+
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..data import Factor, Matrix, Stored, bind, dot, gram
+from ..data.checks import is_traced, non_negative
+from ..data.numerics import at_least, epsilon, quotient
+from ..data.weighting import check_symmetric, non_negative_matrix
+from .losses import frobenius, scalar
+from .terms import NAMES, W_SIDE, Model, Objective, Pair, Penalty, Shapes, Simplex, side_of
+
+
+class OneSided(Penalty):
+    strength: Array
+
+    def factor(self, pair: Pair) -> Factor:
+        return pair[self.sides[0]]
+
+
+class Entrywise(OneSided):
+    """A penalty whose strength may differ from entry to entry."""
+
+    holds_scale: ClassVar[bool] = True
+
+    @property
+    def tied_to_rows(self) -> bool:
+        return self.sides == (W_SIDE,) and self.strength.ndim == 2 and len(self.strength) > 1
+
+    def strengths(self) -> Array:
+        full = jnp.atleast_2d(self.strength)
+        return full.T if self.sides == (W_SIDE,) else full
+
+    def fitted_to(self, shapes: Shapes) -> Self:
+        given, needed = self.strength.shape, shapes.of(self.sides[0])
+        sizes = zip(given[::-1], needed[::-1], strict=False)
+        if len(given) > 2 or any(size not in (1, full) for size, full in sizes):
+            raise ValueError(
+                f"The strength of {self.name} has shape {given}, which does not broadcast to "
+                f"{NAMES[self.sides[0]]} {needed}. To try several strengths, use jax.vmap."
+            )
+        return super().fitted_to(shapes)
+
+
+class L1(Entrywise):
+    linear: ClassVar[bool] = True
+
+    def value(self, pair: Pair) -> Array:
+        return (self.strengths() * self.factor(pair)).sum()
+
+    def model(self, pair: Pair, side: int) -> Model:
+        return Model(self.strengths())
+
+
+class L2(Entrywise):
+    def value(self, pair: Pair) -> Array:
+        return (self.strengths() * self.factor(pair) ** 2).sum() / 2
+
+    def model(self, pair: Pair, side: int) -> Model:
+        return Model(self.strengths() * pair[side], diagonal=self.strengths())
+
+    def constant_when_pinned(self) -> bool:
+        return self.sides != (W_SIDE,) and self.strength.shape[-1:] in ((), (1,))
+
+
+class Overlap(OneSided):
+    def _coupling(self, F: Factor) -> Array:
+        return self.strength * (1 - jnp.eye(len(F), dtype=F.dtype))
+
+    def value(self, pair: Pair) -> Array:
+        F = self.factor(pair)
+        return (self._coupling(F) * gram(F)).sum() / 2
+
+    def model(self, pair: Pair, side: int) -> Model:
+        coupling = self._coupling(pair[side])
+        return Model(dot("kl,ln->kn", coupling, pair[side]), gram=coupling)
+
+
+class KLSparsity(OneSided):
+    target: Array
+
+    majorises: ClassVar[bool] = False
+    separable: ClassVar[bool] = False
+
+    def _ratio(self, F: Factor) -> Array:
+        """Each component's mean over the target, with a floor that keeps a dead one finite."""
+        means = F.mean(axis=1, keepdims=True)
+        return at_least(quotient(means, jnp.broadcast_to(self.target, means.shape)), epsilon(F))
+
+    def value(self, pair: Pair) -> Array:
+        ratio = self._ratio(self.factor(pair))
+        return self.strength * self.target * (ratio - 1 - jnp.log(ratio)).sum()
+
+    def model(self, pair: Pair, side: int) -> Model:
+        ratio, each = self._ratio(pair[side]), self.strength / pair[side].shape[1]
+        return Model(each * (1 - 1 / ratio), each / ratio, each / (ratio**2 * self.target))
+
+    def valid(self) -> Any:
+        return super().valid() & (self.target > 0)
+
+
+class Graph(OneSided):
+    adjacency: Stored
+    symmetric: bool = eqx.field(static=True)
+
+    separable: ClassVar[bool] = False
+
+    @property
+    def tied_to_rows(self) -> bool:
+        return self.sides == (W_SIDE,)
+
+    def _parts(self, F: Factor) -> tuple[Array, Factor]:
+        """`D` and `A F`, each times the strength."""
+        A: Matrix = bind(self.adjacency)
+        halves = [A] if self.symmetric else [A, A.T]
+        share = self.strength / len(halves)
+        degree = sum(half.row_sums(lambda a: a) for half in halves)
+        return share * jnp.asarray(degree)[None], share * sum(half.project(F) for half in halves)
+
+    def value(self, pair: Pair) -> Array:
+        F = self.factor(pair)
+        degree, pull = self._parts(F)
+        return (F * (degree * F - pull)).sum() / 2
+
+    def model(self, pair: Pair, side: int) -> Model:
+        degree, pull = self._parts(pair[side])
+        return Model(degree * pair[side] - pull, pull, 2 * degree)  # since L ⪯ 2D
+
+    def fitted_to(self, shapes: Shapes) -> Self:
+        side = self.sides[0]
+        if self.adjacency.shape[0] != shapes[side]:
+            raise ValueError(
+                f'A graph on="{NAMES[side]}" needs one node for each of the {shapes[side]} '
+                f"{shapes._fields[side]}, but the adjacency has shape {self.adjacency.shape}."
+            )
+        return super().fitted_to(shapes)
+
+
+def l1(strength: Any, on: str) -> Objective:
+    """`strength · Σ F` for the factor `on`, which makes entries exactly zero.
+
+    `strength` may be an array that broadcasts to that factor.
+    """
+    return Objective((L1((side_of(on),), non_negative(strength, "strength")),))
+
+
+def l2(strength: Any, on: str) -> Objective:
+    """`strength/2 · ‖F‖²` for the factor `on`. `strength` may broadcast to that factor."""
+    return Objective((L2((side_of(on),), non_negative(strength, "strength")),))
+
+
+def overlap(strength: Any, on: str) -> Objective:
+    """`strength/2 · Σ fₖᵀfₗ` over all `k ≠ l`, which pushes the components of `on` apart."""
+    return Objective((Overlap((side_of(on),), scalar(strength, "strength")),))
+
+
+def kl_sparsity(strength: Any, on: str, target: Any = 0.05) -> Objective:
+    """`strength · Σₖ (ρ log(ρ/mₖ) − ρ + mₖ)`, which draws each component's mean to `ρ = target`."""
+    target = scalar(target, "target")
+    if not is_traced(target) and target == 0:
+        raise ValueError("target must be positive. For a target of zero, use jnmf.l1.")
+    return Objective((KLSparsity((side_of(on),), scalar(strength, "strength"), target),))
+
+
+def graph(adjacency: Any, strength: Any, on: str) -> Objective:
+    """`strength/2 · tr(Fᵀ L F)`, which draws the neighbours in a graph together.
+
+    `adjacency` is a symmetric matrix, dense or sparse, over the samples for `on="W"` or over the
+    features for `on="H"`. A traced one cannot be checked, and counts as its symmetric part.
+    """
+    stored = non_negative_matrix(adjacency, "adjacency")
+    check_symmetric(stored, "adjacency")
+    term = Graph((side_of(on),), scalar(strength, "strength"), stored, not is_traced(stored))
+    return Objective((term,))
+
+
+def simplex(on: str) -> Objective:
+    """The constraint that each row of the factor `on` sums to one."""
+    return Objective((Simplex(side_of(on)),))
+
+
+def pe_nmf(alpha: Any, beta: Any) -> Objective:
+    """Pattern-expression NMF (Zhang et al. 2008): distinct components, sparse coefficients."""
+    return frobenius() + overlap(alpha, on="H") + l1(beta, on="W")
+
+
+def weighted_graph(weights: Any, adjacency: Any, lam: Any) -> Objective:
+    """`½ Σ Ω (X − WH)² + lam/2 · tr(Wᵀ L W)`: weighted NMF with a graph over the samples."""
+    return frobenius(weights) + graph(adjacency, lam, on="W")

@@ -1,0 +1,186 @@
+"""An objective applied to data, and its two halves: one factor free, the other fixed."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from ..data import Factor, Matrix, Stored, divide, dot
+from ..data.numerics import epsilon
+from .feasible import Feasible, Fixed
+from .partial import Partial, Size
+from .scale import Pin
+from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty
+
+SIDES = (W_SIDE, H_SIDE)
+
+# Sums of many rounded terms are trusted to this many rounding errors of their size.
+ROUNDING = 4
+
+
+class Measure(NamedTuple):
+    value: Array
+    loss: Array
+    kkt: Array
+
+
+def simplex_axes(objective: Objective) -> tuple[int | None, int | None]:
+    """The axis along which each factor must be projected. On `H` alone, the pin does the job."""
+    sides = objective.simplex_sides
+    return (0 if W_SIDE in sides else None), (1 if len(sides) == 2 else None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    X: Matrix
+    loss: Loss
+    penalties: tuple[Penalty, ...]
+    sizes: tuple[Size, Size]
+    feasible: tuple[Feasible, Feasible]
+    pin: Pin | None
+
+    @classmethod
+    def of(
+        cls,
+        X: Stored,
+        objective: Objective,
+        fixed: tuple[Fixed | None, Fixed | None],
+        order: int | None,
+    ) -> "Problem":
+        loss, axes = objective.loss, simplex_axes(objective)
+        matrix = loss.data(X)
+        feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
+        pin = None if order is None else Pin.of(order, fixed)
+        sizes = loss.size(matrix), loss.size(matrix.T)
+        return cls(matrix, loss, objective.penalties, sizes, feasible, pin)
+
+    def half(self, side: int, pair: Pair) -> "Half":
+        X, G = (self.X if side == W_SIDE else self.X.T), pair[1 - side]
+        return Half(self, side, G, self.loss.given(X, G, self.sizes[side]))
+
+    def pinned(self, pair: Pair) -> Pair:
+        return pair if self.pin is None else self.pin.apply(pair)
+
+    def settle(self, pair: Pair, before: Pair) -> Pair:
+        """Pin a new pair. A row of `H` that died gets its last direction back, and a chance."""
+        if self.pin is None:
+            return pair
+        W, H = self.pin.apply(pair)
+        if self.pin.order == 2 and any(H_SIDE in term.sides for term in self.penalties):
+            return W, H  # the direction would bring its penalty back with it
+        return W, jnp.where(self.pin.lengths(pair[H_SIDE]) > 0, H, before[H_SIDE])
+
+    def penalty(self, pair: Pair) -> Array:
+        return sum((term.value(pair) for term in self.penalties), jnp.zeros((), pair[0].dtype))
+
+    def noise(self, value: Array) -> Array:
+        """Differences in a value from `measure` below this mean nothing."""
+        return ROUNDING * epsilon(value) * (self.sizes[W_SIDE].mass.sum() + jnp.abs(value))
+
+    def measure(self, pair: Pair, accurate: bool = False) -> Measure:
+        halves = [self.half(side, pair) for side in SIDES]
+        if accurate:
+            loss = self.loss.value(self.X, *pair)
+        else:
+            loss = halves[W_SIDE].loss.values(pair[W_SIDE]).sum()
+        residual = sum(half.residual(pair[half.side]).sum() for half in halves)
+        misfit = self.sizes[W_SIDE].total().misfit(loss)
+        kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / misfit))
+        return Measure(loss + self.penalty(pair), loss, kkt)
+
+
+@dataclass(frozen=True)
+class Half:
+    """The objective as a function of one factor `F`. This is all that a solver sees."""
+
+    problem: Problem
+    side: int
+    G: Factor
+    loss: Partial
+
+    @property
+    def feasible(self) -> Feasible:
+        return self.problem.feasible[self.side]
+
+    @property
+    def _pin(self) -> Pin | None:
+        """The pin, if moving `F` rescales both factors and so touches every penalty."""
+        return self.problem.pin if self.side == H_SIDE and self.problem.penalties else None
+
+    def _terms(self, side: int) -> list[Penalty]:
+        return [term for term in self.problem.penalties if side in term.sides]
+
+    @property
+    def majorised(self) -> bool:
+        """Whether `model` lies above the penalty everywhere."""
+        if self._pin is None:
+            return all(term.majorises for term in self._terms(self.side))
+        ridges = all(term.majorises for term in self._terms(W_SIDE))
+        return ridges and self._pin.order == 2 and not self._terms(H_SIDE)
+
+    @property
+    def linear(self) -> bool:
+        return self._pin is None and all(term.linear for term in self._terms(self.side))
+
+    @property
+    def separable(self) -> bool:
+        """Whether each row's problem stands alone."""
+        terms = all(term.separable for term in self._terms(self.side))
+        return terms and self.majorised and self.feasible.axis != 1
+
+    def pair(self, F: Factor) -> Pair:
+        return (F, self.G) if self.side == W_SIDE else (self.G, F)
+
+    def penalty(self, F: Factor) -> Array:
+        if self._pin is not None:
+            return self.problem.penalty(self._pin.apply(self.pair(F)))
+        values = (term.value(self.pair(F)) for term in self._terms(self.side))
+        return sum(values, jnp.zeros((), F.dtype))
+
+    def _model(self, pair: Pair, side: int) -> Model:
+        total = Model()
+        for term in self._terms(side):
+            total = total.plus(term.model(pair, side))
+        return total
+
+    def model(self, F: Factor) -> Model:
+        if self._pin is None:
+            return self._model(self.pair(F), self.side)
+        W, H = pair = self._pin.apply(self.pair(F))
+        own, normal = self._model(pair, H_SIDE), self._pin.normal(H)
+        # Lengthening a row of H grows its column of W, which costs a ridge, and dilutes the row.
+        ridge = (self._model(pair, W_SIDE).gradient * W).sum(axis=1, keepdims=True)
+        relief = (own.gradient * H).sum(axis=1, keepdims=True)
+        gradient = own.gradient + (ridge - relief) * normal
+        pull = own.pull + (jnp.maximum(-ridge, 0) + jnp.maximum(relief, 0)) * normal
+        curved = self._pin.components & (self._pin.order == 2)
+        diagonal = own.diagonal + jnp.where(curved, jnp.maximum(ridge, 0), 0)
+        shrink = divide(1, self._pin.lengths(F), 1)
+        gram = None if own.gram is None else own.gram * shrink * shrink.T
+        return Model(gradient * shrink, pull * shrink, diagonal * shrink**2, gram)
+
+    def gradient(self, F: Factor) -> Factor:
+        return self.loss.gradient(F) + self.model(F).gradient
+
+    def residual(self, F: Factor) -> Array:
+        """Twice what each row would gain by a diagonal Newton step."""
+        gradient, curvature = self.loss.slope(F)
+        return self.gain(F, gradient + self.model(F).gradient, curvature)
+
+    def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> Array:
+        curvature = positive(curvature)
+        step = self.feasible.step(F, gradient, curvature)
+        return (curvature * step * step).sum(axis=0)
+
+
+def positive(curvature: Array) -> Array:
+    """Entries that the loss does not see are judged by the typical curvature of those it does."""
+    typical = curvature.mean()
+    return jnp.where(curvature > 0, curvature, jnp.where(typical > 0, typical, 1))
+
+
+def bend(model: Model, change: Factor) -> Any:
+    """Each row's second derivative of a penalty's model in the direction `change`."""
+    coupled = 0 if model.gram is None else dot("kl,ln->kn", model.gram, change)
+    return (change * (model.diagonal * change + coupled)).sum(axis=0)

@@ -1,0 +1,259 @@
+"""Objectives: one loss plus any number of penalties and constraints."""
+
+import abc
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind
+from ..data.checks import all_non_negative, as_real
+from ..data.matrix import PerRow
+from ..data.stored import as_matrix
+from .partial import Partial, Size
+
+# Both factors, each as components x rows: `(W.T, H)`. A side is an index into the pair.
+Pair = tuple[Factor, Factor]
+W_SIDE, H_SIDE = 0, 1
+NAMES = ("W", "H")
+
+
+class Shapes(NamedTuple):
+    """The problem that a term is about to be applied to."""
+
+    samples: int
+    features: int
+    rank: int
+    dtype: Any
+
+    def of(self, side: int) -> tuple[int, int]:
+        """The shape of a factor as users see it."""
+        return (self.samples, self.rank) if side == W_SIDE else (self.rank, self.features)
+
+
+def side_of(on: Any) -> int:
+    if not isinstance(on, str) or on not in NAMES:
+        raise ValueError(f'on must be "W" (the coefficients) or "H" (the components), not {on!r}.')
+    return NAMES.index(on)
+
+
+class Term(eqx.Module):
+    """One summand of an objective. Its numbers are array leaves, so they can be traced."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def tied_to_rows(self) -> bool:
+        """Whether it holds something for each training sample, and so means nothing for others."""
+        return False
+
+    def fitted_to(self, shapes: Shapes) -> Self:
+        """This term in the problem's dtype, after checking that its arrays have the right shapes."""
+
+        def cast(leaf: Any) -> Any:
+            needed = leaf.dtype.kind == "f" and leaf.dtype != shapes.dtype
+            return leaf.astype(shapes.dtype) if needed else leaf
+
+        return jax.tree.map(cast, self)
+
+    def valid(self) -> Any:
+        """Whether the traced numbers are in range. The others were checked on construction."""
+        return all_non_negative(self)
+
+
+class Loss(Term):
+    """`Σ Ωᵢⱼ entry(xᵢⱼ, yᵢⱼ)`, where `Y = W H`."""
+
+    weights: Weights | None
+
+    # The default bound on `fit.kkt`, and on each row's residual in a solve for `W` alone.
+    tol: ClassVar[float] = 2e-2
+    row_tol: ClassVar[float] = 2e-3
+    # `entry(0, y)` is a multiple of `y**degree`, if it is a power at all.
+    degree: ClassVar[int | None] = None
+    squared: ClassVar[bool] = False
+    takes_negative: ClassVar[bool] = False
+    # Whether a prediction of zero can cost without bound.
+    barrier: ClassVar[bool] = True
+
+    @abc.abstractmethod
+    def entry(self, x: Array, y: Array) -> Array: ...
+
+    @abc.abstractmethod
+    def size(self, X: Matrix) -> Size: ...
+
+    def derivative(self, x: Array, y: Array) -> Array:
+        """Of `entry`, by `y`."""
+        return jax.jvp(lambda y: self.entry(x, y), (y,), (jnp.ones_like(y),))[1]
+
+    def second_derivative(self, x: Array, y: Array) -> Array:
+        return jax.jvp(lambda y: self.derivative(x, y), (y,), (jnp.ones_like(y),))[1]
+
+    def data(self, X: Stored) -> Matrix:
+        return bind(X, self.weights)
+
+    def value(self, X: Matrix, F: Factor, G: Factor) -> Array:
+        return X.total(F, G, Sum(self.entry, None, self.degree))
+
+    def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
+        """This loss as a function of the other factor."""
+        return Partial(self, X, G, size)
+
+    @property
+    def tied_to_rows(self) -> bool:
+        return self.weights is not None and self.weights.tied_to_rows
+
+    def fitted_to(self, shapes: Shapes) -> Self:
+        if self.weights is not None:
+            self.weights.check(shapes[:2])
+        return super().fitted_to(shapes)
+
+
+class SplitLoss(Loss):
+    """A loss whose gradient is a difference of non-negative parts, for multiplicative updates."""
+
+    @abc.abstractmethod
+    def split(self, X: Matrix, F: Factor, G: Factor, mass: PerRow) -> tuple[Factor, Factor, Factor]:
+        """`push` and `pull`, with gradient `push - pull`, and a bounded curvature estimate."""
+
+    @abc.abstractmethod
+    def powers(self) -> tuple[Any, Any]:
+        """`p` and `q` such that, as `F` grows by a ratio `r`, `push rᵖ - pull / r^q` majorises."""
+
+
+class Model(NamedTuple):
+    """A penalty near `F`: `⟨gradient, Δ⟩ + ½⟨diagonal, Δ²⟩ + ½⟨gram, Δ Δᵀ⟩` for a change `Δ`.
+
+    `pull` is the negative part of the gradient, as multiplicative updates split it.
+    """
+
+    gradient: Any = 0.0
+    pull: Any = 0.0
+    diagonal: Any = 0.0
+    gram: Array | None = None
+
+    def plus(self, other: "Model") -> "Model":
+        grams = [model.gram for model in (self, other) if model.gram is not None]
+        parts = (a + b for a, b in zip(self[:3], other[:3], strict=True))
+        return Model(*parts, gram=sum(grams) if grams else None)  # type: ignore[misc,arg-type]
+
+
+class Penalty(Term):
+    """A function of the factors alone. `sides` says of which."""
+
+    sides: tuple[int, ...] = eqx.field(static=True)
+
+    # Whether `model` lies above the penalty everywhere. If not, solvers add damping until it does.
+    majorises: ClassVar[bool] = True
+    linear: ClassVar[bool] = False
+    # Whether it is a sum over the samples (on `W`) or the features (on `H`).
+    separable: ClassVar[bool] = True
+    # Whether it keeps its factor from growing, so that one on each factor fixes the scale.
+    holds_scale: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def value(self, pair: Pair) -> Array: ...
+
+    @abc.abstractmethod
+    def model(self, pair: Pair, side: int) -> Model: ...
+
+    def constant_when_pinned(self) -> bool:
+        return False
+
+
+class Simplex(Term):
+    """Each row of a factor sums to one."""
+
+    side: int = eqx.field(static=True)
+
+
+class Objective(eqx.Module):
+    """A sum of terms. Build one with `+`, and call it for the value that `factorize` minimises.
+
+    ```python
+    objective = jnmf.kl() + jnmf.l1(0.1, on="W")
+    objective(X, fit.W, fit.H)
+    ```
+    """
+
+    terms: tuple[Term, ...]
+
+    def __add__(self, other: Any) -> "Objective":
+        if not isinstance(other, Objective):
+            raise TypeError(
+                f"Only jnmf terms can be added to an objective, not {other!r}. Wrap a function of "
+                "your own in jnmf.penalty(fn) or jnmf.loss(fn)."
+            )
+        total = Objective(self.terms + other.terms)
+        losses = [term.name for term in total.terms if isinstance(term, Loss)]
+        if len(losses) > 1:
+            raise ValueError(
+                f"An objective takes one loss, but got {' and '.join(losses)}. To mix two, write "
+                "their sum as one function for jnmf.loss(fn)."
+            )
+        return total
+
+    def __radd__(self, other: Any) -> "Objective":
+        return self if isinstance(other, int) and other == 0 else self + other  # for `sum`
+
+    def __call__(self, X: Any, W: Any, H: Any) -> Array:
+        stored = as_stored(as_matrix(X, "X"))
+        W, H = (
+            as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True)
+        )
+        if (
+            W.ndim != 2
+            or H.ndim != 2
+            or (len(W), H.shape[1], W.shape[1]) != (*stored.shape, len(H))
+        ):
+            raise ValueError(
+                f"W {W.shape} times H {H.shape} does not have X's shape, {stored.shape}."
+            )
+        shapes = Shapes(len(W), H.shape[1], len(H), stored.dtype)
+        return _evaluate(self.fitted_to(shapes), stored, W, H)
+
+    @property
+    def loss(self) -> Loss:
+        for term in self.terms:
+            if isinstance(term, Loss):
+                return term
+        raise ValueError(
+            "The objective has no loss. Add one, as in jnmf.frobenius() + jnmf.l1(...)."
+        )
+
+    @property
+    def penalties(self) -> tuple[Penalty, ...]:
+        return tuple(term for term in self.terms if isinstance(term, Penalty))
+
+    @property
+    def simplex_sides(self) -> frozenset[int]:
+        return frozenset(term.side for term in self.terms if isinstance(term, Simplex))
+
+    def with_weights(self, weights: Weights | None) -> "Objective":
+        """The same objective with other weights on its loss."""
+        loss = self.loss
+        return Objective(
+            tuple(replace(loss, weights=weights) if t is loss else t for t in self.terms)
+        )
+
+    def fitted_to(self, shapes: Shapes) -> "Objective":
+        return Objective(tuple(term.fitted_to(shapes) for term in self.terms))
+
+    def valid(self) -> Any:
+        valid = True
+        for term in self.terms:
+            valid &= term.valid()
+        return valid
+
+
+@jax.jit
+def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Array:
+    value = sum((term.value((W.T, H)) for term in objective.penalties), jnp.zeros((), W.dtype))
+    if any(isinstance(term, Loss) for term in objective.terms):
+        value += objective.loss.value(objective.loss.data(X), W.T, H)
+    return value

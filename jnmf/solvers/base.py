@@ -1,0 +1,62 @@
+"""What a solver is."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+
+from ..data import Factor
+from ..data.matrix import PerRow
+from ..objectives.problem import Half
+from ..objectives.terms import Objective
+
+
+class Move(NamedTuple):
+    """The result of a half-step.
+
+    `slope` points uphill from where it began, which tells whether momentum still helps. `gain` is
+    about twice what each row had left to gain there.
+    """
+
+    F: Factor
+    slope: Factor
+    gain: PerRow
+
+
+class Solver(eqx.Module):
+    """One half-step. The other half is the same code on the transposed problem."""
+
+    accelerate: eqx.AbstractVar[bool]
+
+    # Whether an entry that starts at zero is slow to leave it, so that starts should be positive.
+    needs_positive_start: ClassVar[bool] = False
+
+    @property
+    @abc.abstractmethod
+    def max_steps(self) -> int:
+        """The default limit on steps."""
+
+    @abc.abstractmethod
+    def refusal(self, objective: Objective) -> str | None:
+        """Why it cannot minimise `objective`, if it cannot."""
+
+    @abc.abstractmethod
+    def init(self, half: Half, F: Factor) -> Any:
+        """What it remembers about one factor from step to step."""
+
+    @abc.abstractmethod
+    def update(self, half: Half, F: Factor, memory: Any) -> tuple[Move, Any]: ...
+
+    def extrapolate(self, F: Factor, previous: Factor, momentum: Any, barrier: bool) -> Factor:
+        """Where the next step starts. With a `barrier` in the loss, it must stay off zero."""
+        return jnp.maximum(F + momentum * (F - previous), F / 2 if barrier else 0)
+
+    def retreat(self, memory: Any) -> Any:
+        """Called when accelerated steps have raised the objective."""
+        return memory
+
+
+def move_to(new: Factor, F: Factor, curvature: Any) -> Move:
+    slope = curvature * (F - new)
+    return Move(new, slope, (slope * (F - new)).sum(axis=0))

@@ -1,0 +1,35 @@
+"""Which solver takes which objective."""
+
+from typing import Any
+
+from ..objectives.terms import Objective
+from .als import ALS
+from .base import Solver
+from .gradient import ProjectedGradient
+from .hals import HALS
+from .multiplicative import MultiplicativeUpdates
+
+# Fastest first. The last two take the same extra cases, and ALS is never the faster.
+SOLVERS: tuple[Solver, ...] = (HALS(), MultiplicativeUpdates(), ProjectedGradient(), ALS())
+
+
+def default_solver(objective: Objective) -> Solver:
+    return next(solver for solver in SOLVERS if solver.refusal(objective) is None)
+
+
+def check_solver(solver: Any, objective: Objective) -> Solver:
+    """The solver to use, or an error that names those that would work."""
+    if solver is None:
+        return default_solver(objective)
+    if not isinstance(solver, Solver):
+        raise ValueError(f"solver must be None or an instance such as jnmf.HALS(), not {solver!r}.")
+    reason = solver.refusal(objective)
+    if reason is not None:
+        able = [
+            f"{type(other).__name__}()" for other in SOLVERS if other.refusal(objective) is None
+        ]
+        raise ValueError(
+            f"{type(solver).__name__} cannot minimise this objective: {reason}. "
+            f"Use {' or '.join(able)}, or leave solver=None."
+        )
+    return solver

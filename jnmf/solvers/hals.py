@@ -1,0 +1,142 @@
+"""Hierarchical alternating least squares: exact coordinate descent, one component at a time."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from ..data import Factor, divide, dot
+from ..data.numerics import root
+from ..objectives.partial import Squares
+from ..objectives.problem import Half, bend, simplex_axes
+from ..objectives.terms import Model, Objective
+from .base import Move, Solver, move_to
+from .damping import damped
+
+SWEEPS = 3
+# How many different orders of the components the sweeps cycle through.
+ORDERS = 31
+
+
+class Memory(NamedTuple):
+    sweeps: Array
+    damping: Array
+
+
+class HALS(Solver):
+    """Coordinate descent for squared losses, and the default for them.
+
+    Each half-step forms `H Xᵀ` and `H Hᵀ` once, then sweeps the components a few times, each in
+    closed form. With `accelerate`, every step starts from a point extrapolated from the last two.
+    """
+
+    accelerate: bool = eqx.field(static=True, default=True)
+
+    @property
+    def max_steps(self) -> int:
+        return 2_000 if self.accelerate else 10_000
+
+    def refusal(self, objective: Objective) -> str | None:
+        if not objective.loss.squared:
+            return f"it needs a squared loss, not {objective.loss.name}"
+        if any(axis is not None for axis in simplex_axes(objective)):
+            return "it cannot keep a simplex on W"
+        return None
+
+    def init(self, half: Half, F: Factor) -> Memory:
+        return Memory(jnp.zeros((), jnp.int32), jnp.zeros((), F.dtype))
+
+    def update(self, half: Half, F: Factor, memory: Memory) -> tuple[Move, Memory]:
+        loss = half.loss
+        assert isinstance(loss, Squares)
+        orders = jnp.asarray(_orders(len(F)))[
+            (memory.sweeps + jnp.arange(SWEEPS, dtype=jnp.int32)) % ORDERS
+        ]
+        step = _weighted_step if loss.X.weighted else _step
+
+        def propose(model: Model) -> tuple[Move, None]:
+            new = step(half, loss, model, F, orders.ravel())
+            return move_to(new, F, loss.diagonal + model.diagonal), None
+
+        move, damping, _ = damped(half, F, memory.damping, propose)
+        return move, Memory((memory.sweeps + SWEEPS) % ORDERS, damping)
+
+
+def _orders(rank: int) -> np.ndarray:
+    """Shuffled orders, since a fixed one is far slower on components that all correlate.
+
+    The first components keep their relative order whatever the rank.
+    """
+    return np.random.default_rng(0).random((rank, ORDERS)).T.argsort(axis=1).astype(np.int32)
+
+
+def _step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
+    gram = loss.gram if model.gram is None else loss.gram + model.gram
+    return _sweep(
+        half, F, order, [(gram, None)], loss.cross - _slope_at_zero(model, F), model.diagonal
+    )
+
+
+def _weighted_step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
+    """Sweep an approximation of each row's Hessian, then search along the result exactly."""
+    scale = root(divide(loss.diagonal, jnp.diag(loss.gram)[:, None]))
+    couplings = [(loss.gram, scale), *([] if model.gram is None else [(model.gram, None)])]
+    gradient = loss.gradient(F)
+    cross = scale * dot("kl,ln->kn", loss.gram, scale * F) - gradient
+    change = _sweep(half, F, order, couplings, cross - _slope_at_zero(model, F), model.diagonal) - F
+    descent = -((gradient + model.gradient) * change).sum(axis=0)
+    length = jnp.clip(divide(descent, loss.along(change) + bend(model, change), 1), 0, 1)
+    return jnp.maximum(F + length[None] * change, 0)
+
+
+def _slope_at_zero(model: Model, F: Factor) -> Any:
+    coupled = 0 if model.gram is None else dot("kl,ln->kn", model.gram, F)
+    return model.gradient - model.diagonal * F - coupled
+
+
+def _sweep(
+    half: Half,
+    F: Factor,
+    order: Array,
+    couplings: list[tuple[Array, Any]],
+    cross: Factor,
+    diagonal: Any,
+) -> Factor:
+    """Coordinate descent on `½ Σ (S∘F)ᵀ A (S∘F) + ½ diagonal F² − crossᵀ F`, over couplings `(A, S)`."""
+
+    def scaled(scale: Any, values: Array, k: Any = ...) -> Array:
+        return values if scale is None else scale[k] * values
+
+    curvature = diagonal + sum(scaled(S, scaled(S, jnp.diag(A)[:, None])) for A, S in couplings)
+    others = [(A - jnp.diag(jnp.diag(A)), S) for A, S in couplings]
+    curved = curvature > 0
+    movable = curved if half.feasible.fixed is None else curved & half.feasible.fixed.free
+    # With no curvature the objective is linear: zero if it rises, and otherwise left as it is.
+    F = half.feasible.hold(jnp.where(curved | (cross >= 0), F, 0))
+
+    def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
+        (F, copies), k = carry, _row(order, i)
+        rest = 0
+        for (A, S), copy in zip(others, copies, strict=True):
+            product = dot("l,ln->n", _row(A, k), F if S is None else copy)
+            rest += product if S is None else _row(S, k) * product
+        best = jnp.maximum(divide(_row(cross, k) - rest, _row(curvature, k)), 0)
+        row = jnp.where(_row(movable, k), best, _row(F, k))
+        copies = [
+            None if S is None else _put(copy, _row(S, k) * row, k)
+            for (_, S), copy in zip(others, copies, strict=True)
+        ]
+        return _put(F, row, k), copies
+
+    copies = [None if S is None else S * F for _, S in others]
+    return lax.fori_loop(0, len(order), component, (F, copies))[0]
+
+
+def _row(a: Array, k: Array) -> Array:
+    return lax.dynamic_index_in_dim(a, k, keepdims=False, allow_negative_indices=False)
+
+
+def _put(a: Array, row: Array, k: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(a, row, k, 0, allow_negative_indices=False)

@@ -1,0 +1,79 @@
+"""Multiplicative updates."""
+
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import Array
+
+from ..data import Factor, divide, tiny
+from ..data.numerics import at_least
+from ..objectives.problem import Half, simplex_axes
+from ..objectives.terms import Model, Objective, SplitLoss
+from .base import Move, Solver
+from .damping import damped
+
+# An entry near zero that should grow takes at least this share of a Newton step.
+LIFT = 0.05
+# Momentum carries on a change by at most this ratio, or a lifted entry would be flung far.
+MAX_RATIO = 2.0
+
+
+class Memory(NamedTuple):
+    lift: Array
+    damping: Array
+
+
+class MultiplicativeUpdates(Solver):
+    """`F ← F ∘ (pull / push)^γ`, for the gradient `push − pull`. The default for KL and its kin.
+
+    With `accelerate=False` these are exactly Lee and Seung's (2001) updates. Acceleration adds
+    momentum on the logarithm of the factors, and lifts entries that are stuck near zero.
+    """
+
+    accelerate: bool = eqx.field(static=True, default=True)
+
+    needs_positive_start: ClassVar[bool] = True
+
+    @property
+    def max_steps(self) -> int:
+        return 5_000 if self.accelerate else 50_000
+
+    def refusal(self, objective: Objective) -> str | None:
+        if not isinstance(objective.loss, SplitLoss):
+            return f"it needs a built-in loss, not {objective.loss.name}"
+        if any(axis is not None for axis in simplex_axes(objective)):
+            return "it cannot keep a simplex on W"
+        return None
+
+    def init(self, half: Half, F: Factor) -> Memory:
+        return Memory(jnp.asarray(LIFT, F.dtype), jnp.zeros((), F.dtype))
+
+    def update(self, half: Half, F: Factor, memory: Memory) -> tuple[Move, Memory]:
+        loss = half.problem.loss
+        assert isinstance(loss, SplitLoss)
+        loss_push, loss_pull, curvature = half.loss.split(F)
+        p, q = loss.powers()
+        if not half.linear:  # a quadratic penalty needs at least the majoriser of a squared loss
+            p = max(p, 1) if isinstance(p, int) else jnp.maximum(p, 1)
+
+        def propose(model: Model) -> tuple[Move, None]:
+            push, pull = loss_push + model.gradient + model.pull, loss_pull + model.pull
+            ratio = jnp.minimum(divide(pull, push, 1), tiny(F) ** -0.5)
+            if not (isinstance(p + q, int) and p + q == 1):
+                ratio = jnp.where(ratio > 0, at_least(ratio, tiny(F)) ** (1 / (p + q)), 0)
+            new, gradient = F * ratio, push - pull
+            if self.accelerate:
+                newton = divide(-gradient, curvature + model.diagonal)
+                new = jnp.maximum(new, memory.lift * newton)
+            return Move(half.feasible.hold(new), gradient, half.gain(F, gradient, curvature)), None
+
+        move, damping, _ = damped(half, F, memory.damping, propose)
+        return move, Memory(memory.lift, damping)
+
+    def extrapolate(self, F: Factor, previous: Factor, momentum: Any, barrier: bool) -> Factor:
+        bounded = jnp.clip(previous, F / MAX_RATIO, F * MAX_RATIO)
+        return F * jnp.exp(momentum * jnp.log(jnp.where(F > 0, divide(F, bounded, 1), 1)))
+
+    def retreat(self, memory: Memory) -> Memory:
+        return memory._replace(lift=memory.lift / 2)

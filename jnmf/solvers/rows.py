@@ -1,0 +1,73 @@
+"""Solving for one factor: a solver's half-step, repeated until every row is stationary."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..data import Factor, divide
+from ..data.numerics import epsilon
+from ..objectives.problem import ROUNDING, Half
+from .base import Solver
+from .momentum import Momentum
+
+# Half-steps between two looks at the rows' losses.
+ROUND = 5
+
+
+class Progress(NamedTuple):
+    F: Factor
+    previous: Factor
+    momentum: Momentum
+    memory: Any
+    gain: Array
+
+
+def even_start(half: Half) -> Factor:
+    """Equal shares of every live component, which depend on no other row."""
+    X, G = half.loss.X, half.G
+    shares = divide(1, G.sum(axis=1, keepdims=True))
+    predicted = X.project_weights((shares * G).sum(axis=0, keepdims=True))
+    return half.feasible.enter(shares * divide(X.row_sums(jnp.abs)[None], predicted))
+
+
+def solve_rows(
+    solver: Solver, half: Half, F: Factor, memory: Any, tol: Any, limit: Any
+) -> tuple[Factor, Any]:
+    """Take up to `limit` half-steps from `F`, until each row's residual is within `tol`.
+
+    Rows that stand alone have their own momentum and stop on their own, so that a row's result
+    does not depend on the others.
+    """
+    size, barrier = half.loss.size, half.problem.loss.barrier
+
+    def pooled(per_row: Array) -> Array:
+        return per_row[None] if half.separable else per_row.sum(keepdims=True)[None]
+
+    def step(_: Array, progress: Progress) -> Progress:
+        F, previous, momentum, memory, _ = progress
+        start = half.feasible.enter(solver.extrapolate(F, previous, momentum.size, barrier))
+        move, memory = solver.update(half, start, memory)
+        restart = pooled((move.slope * (move.F - F)).sum(axis=0)) > 0
+        previous = jnp.where(restart, move.F, F)
+        return Progress(move.F, previous, momentum.after_step(restart), memory, pooled(move.gain))
+
+    def one_round(
+        carry: tuple[Progress, Array, Array, Array],
+    ) -> tuple[Progress, Array, Array, Array]:
+        before, active, gain, count = carry
+        after = lax.fori_loop(0, ROUND, step, before)
+        # No residual can fall below the rounding error of the gradient.
+        floor = (ROUNDING * epsilon(F)) ** 2 * size.mass
+        wanted = pooled(tol**2 * size.misfit(half.loss.values(after.F)) + floor)
+        swinging = ~(after.gain <= 4 * gain)
+        after = after._replace(
+            F=jnp.where(active, after.F, before.F), momentum=after.momentum.after_check(swinging)
+        )
+        return after, active & (after.gain > wanted), after.gain, count + ROUND
+
+    unknown = pooled(jnp.full(F.shape[1], jnp.inf, F.dtype))
+    first = Progress(F, F, Momentum.start(unknown.shape, F.dtype), memory, unknown)
+    start = (first, unknown > 0, unknown, jnp.zeros((), jnp.int32))
+    last = lax.while_loop(lambda carry: carry[1].any() & (carry[3] < limit), one_round, start)[0]
+    return last.F, last.memory
