@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .checks import is_traced, position
+from .checks import is_traced, position, readable
 from .dense import Dense
 from .layout import Slots, SparseMatrix, take_slots
 from .matrix import Matrix
@@ -94,6 +94,7 @@ def _counted(X: Stored, weights: Weights | None) -> Any:
     return matrix.parts[-1].values, matrix.parts[-1].chunks
 
 
+@jax.ensure_compile_time_eval()
 def check_entries(X: Stored, weights: Weights | None, allow_negative: bool) -> Any:
     """Raise for entries that cannot be fitted. If they are traced, return whether they can."""
     values, chunks = (X.values, X.by_row) if isinstance(X, SparseMatrix) else (X, None)
@@ -108,7 +109,7 @@ def check_entries(X: Stored, weights: Weights | None, allow_negative: bool) -> A
         visible = (high >= smallest) | (low <= -smallest) | ((high == 0) & (low == 0))
         return signs & (high <= largest) & visible
 
-    if not is_traced(X) and acceptable(np.asarray(values)):
+    if not is_traced(X) and acceptable(readable(values)):
         return True
     if weights is not None:
         values, chunks = _counted(X, weights)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax import Array
@@ -18,6 +19,21 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def put(array: np.ndarray, ours: bool = False) -> Array:
+    """A concrete device array, even under `jit`. A caller's array is copied, as it may change."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(array, may_alias=ours).block_until_ready()
+
+
+def readable(array: Any) -> Any:
+    """A free NumPy view of an array on the CPU, since each eager JAX operation must be compiled."""
+    if isinstance(array, Array) and (
+        is_traced(array) or {d.platform for d in array.devices()} != {"cpu"}
+    ):
+        return array
+    return np.asarray(array)
+
+
 def float_type(dtype: Any) -> np.dtype:
     """The casting rule: float32 stays float32, and all else becomes JAX's default float."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float32 if dtype == np.float32 else float))
@@ -29,7 +45,7 @@ def as_real(value: Any, name: str) -> Any:
         value = value.astype(float_type(value.dtype)).filled(np.nan)
     try:
         if isinstance(value, list | tuple) and is_traced(value):
-            value = jax.numpy.asarray(value)
+            value = jnp.asarray(value)
         if not isinstance(value, Array):
             array = np.asarray(value)
             if array.dtype == object and hasattr(value, "to_numpy"):
@@ -40,7 +56,7 @@ def as_real(value: Any, name: str) -> Any:
             f"{name} must hold only numbers, but converting it failed: {error}. Pass an array, a "
             "SciPy sparse matrix or a DataFrame whose labels are in its index."
         ) from None
-    if not jax.numpy.can_cast(value.dtype, np.float64) and value.dtype != np.longdouble:
+    if not jnp.can_cast(value.dtype, np.float64) and value.dtype != np.longdouble:
         raise ValueError(f"{name} must hold real numbers, not {value.dtype}. Convert it first.")
     return value
 
@@ -56,7 +72,7 @@ def non_negative(value: Any, name: str) -> Any:
                 f"{name} must be finite and non-negative, but {name}{position(index)} is "
                 f"{host[tuple(index)]}. Correct that value."
             )
-    return array.astype(float_type(array.dtype), copy=False)
+    return array.astype(float_type(array.dtype))
 
 
 def all_non_negative(tree: Any) -> Any:
@@ -75,6 +91,26 @@ def whole_number(value: Any, name: str, least: int) -> int:
     if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
+
+
+def read_key(key: Any) -> Any:
+    """A typed JAX key, from one of either kind, an integer seed, or `None` for a fixed one."""
+    if key is None:
+        return jax.random.key(0)
+    if (
+        isinstance(key, jax.Array)
+        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+        and not key.ndim
+    ):
+        return key
+    if isinstance(key, int | np.integer | np.ndarray | jax.Array) and jnp.issubdtype(
+        jnp.result_type(key), np.integer
+    ):
+        if np.shape(key) == ():
+            return jax.random.key(key)
+        if np.shape(key) == (2,):
+            return jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32))
+    raise ValueError(f"key must be one JAX random key or an integer, not {key!r}.")
 
 
 def position(index: Sequence[Any]) -> str:

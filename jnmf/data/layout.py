@@ -14,6 +14,8 @@ import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
+from .checks import put
+
 Slots = Float[Array, "chunks width"]
 
 # Positions in the layout are 32-bit.
@@ -22,7 +24,12 @@ MAX_SLOTS = 2**31 - 1
 
 def take(a: Array, index: Array) -> Array:
     """`a[index]` with no bounds handling, which would stop the gather from fusing."""
-    return a.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    lines = lax.GatherDimensionNumbers(
+        tuple(range(index.ndim, index.ndim + a.ndim - 1)), (0,), (0,)
+    )
+    return lax.gather(
+        a, lax.expand_dims(index, [-1]), lines, (1, *a.shape[1:]), mode="promise_in_bounds"
+    )
 
 
 def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
@@ -65,7 +72,8 @@ class Chunks(eqx.Module):
         """For a dense block of rows from `start`, the flat position of each entry, or -1."""
         total, width = self.columns.shape
         size = min(total, 256)
-        first, stop = jnp.searchsorted(self.rows, jnp.stack([start, start + shape[0]]))
+        bounds = jnp.stack([start, start + shape[0]])
+        first, stop = jnp.searchsorted(self.rows, bounds, method="compare_all")
 
         def place(carry: tuple[Array, Array]) -> tuple[Array, Array]:
             at, block = carry
@@ -141,14 +149,14 @@ def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int) -> tuple[Chunks,
     counts[ends[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % width + 1
     stored = np.tri(width + 1, width, -1, dtype=bool).take(counts, axis=0)
     padded = _spread(indices, stored, columns - 1, np.dtype(np.int32))
-    return Chunks(jax.device_put(rows), padded, jax.device_put(counts)), stored
+    return Chunks(put(rows), padded, put(counts)), stored
 
 
 def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtype) -> Array:
     padded = np.full(stored.shape, padding, dtype)
     with np.errstate(over="ignore"):  # reported, with its position, by the check of the entries
         padded[stored] = values
-    return jax.device_put(padded)
+    return put(padded, ours=True)
 
 
 def _bucket(count: int) -> int:

@@ -57,4 +57,5 @@ def at_least(a: Array, floor: Any) -> Array:
 
 
 def choose(condition: Array, a: Tree, b: Tree) -> Tree:
-    return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+    """`where` for whole pytrees. A `cond` only copies, and so has no kernels to compile."""
+    return lax.cond(condition, lambda: a, lambda: b)

@@ -1,6 +1,7 @@
 """Sparse `X`: stored entries are visited one by one, and the zeros between them in closed form."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -14,7 +15,7 @@ from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, 
 from .numerics import dot, epsilon
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
-TOTAL_ACCURACY = 1e-3
+TOTAL_ACCURACY = 1e-4
 
 
 class Entries(NamedTuple):
@@ -91,6 +92,13 @@ class Sparse(Matrix):
         stored = [self._stored(part, F, G, sums) for part in self.parts]
         return tuple(sum(totals, start) for start, *totals in zip(zeros, *stored, strict=True))
 
+    def row_sums(self, fn: Callable[[Array], Array]) -> PerRow:
+        if self.weighted or self.offset is not None:
+            return super().row_sums(fn)
+        (chunks, values, _, _), zero = self.parts[0], fn(jnp.zeros((), self.dtype))
+        start = jnp.full(self.size[0], zero * self.size[1])
+        return _add_rows(start, chunks.rows, (fn(values) - zero).sum(axis=1))
+
     def total(self, F: Factor, G: Factor, request: Sum) -> Array:
         total = super().total(F, G, request)
         if self.background is None or request.degree is None:
@@ -129,14 +137,13 @@ class Sparse(Matrix):
     def _stored(self, part: Entries, F: Factor, G: Factor, sums: tuple[Sum, ...]) -> list[Array]:
         """What the stored entries add to `_zeros`."""
         count, width = part.values.shape
-        limit = tile_cells() // 256
-        size = count if count <= limit else math.gcd(count, limit)
+        size = _tile_size(count)
         # Gathers want each row's components side by side.
         Ft, Gt, ontos = F.T, G.T, [None if s.onto is None else s.onto.T for s in sums]
 
         def add_tile(totals: list[Array], tile: Entries) -> tuple[list[Array], None]:
             rows, columns = tile.chunks.rows, tile.chunks.columns
-            y = dot("tck,tk->tc", take(Gt, columns), take(Ft, rows))
+            y = _predict(rows, columns, Ft, Gt)
             offset = None if self.offset is None else self.offset.at(rows, columns)
             updated = []
             for total, request, onto in zip(totals, sums, ontos, strict=True):
@@ -151,6 +158,8 @@ class Sparse(Matrix):
             return updated, None
 
         totals = [jnp.zeros((len(Ft), *(() if o is None else o.shape[1:])), F.dtype) for o in ontos]
+        if size == count:
+            return [total.T for total in add_tile(totals, part)[0]]
         tiles = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), part)
         totals, _ = lax.scan(jax.checkpoint(add_tile, prevent_cse=False), totals, tiles)
         return [total.T for total in totals]
@@ -166,6 +175,23 @@ class Sparse(Matrix):
         return Block(
             values, weights, None if self.offset is None else self.offset.block(start, size)
         )
+
+
+def _tile_size(chunks: int) -> int:
+    limit = tile_cells() // 256
+    return chunks if chunks <= limit else math.gcd(chunks, limit)
+
+
+def _predict(rows: Array, columns: Array, Ft: Array, Gt: Array) -> Slots:
+    return dot("tck,tk->tc", take(Gt, columns), take(Ft, rows))
+
+
+def predictions(chunks: Chunks, Ft: Array, Gt: Array) -> Slots:
+    """`Ft Gtᵀ` at the stored entries."""
+    count, width = chunks.columns.shape
+    size = _tile_size(count)
+    tiles = chunks.rows.reshape(-1, size), chunks.columns.reshape(-1, size, width)
+    return lax.map(lambda tile: _predict(*tile, Ft, Gt), tiles).reshape(count, width)
 
 
 def ones(shape: tuple[int, int], dtype: Any) -> Outer:

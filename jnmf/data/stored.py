@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
 
-from .checks import as_real, float_type, require_memory
+from .checks import as_real, float_type, is_traced, put, require_memory
 from .layout import SparseMatrix, lay_out
 
 Stored = Array | SparseMatrix
@@ -67,7 +66,7 @@ def as_stored(X: Any, densify: bool = True) -> Stored:
             return lay_out(X, dtype)
         X = X.toarray()
     with np.errstate(over="ignore"):  # reported, with its position, by the check of the entries
-        return jax.device_put(np.asarray(X, dtype))
+        return put(np.asarray(X, dtype))
 
 
 def canonical(X: Any) -> scipy.sparse.csr_array:
@@ -78,4 +77,20 @@ def canonical(X: Any) -> scipy.sparse.csr_array:
     if not X.has_canonical_format:
         X = X.copy()
         X.sum_duplicates()
+    return X
+
+
+def on_host(X: Any, name: str = "X") -> Any:
+    """A finite float64 NumPy array or CSR matrix, for the builders that run outside JAX."""
+    X = as_matrix(X, name)
+    if is_traced(X):
+        raise ValueError(
+            f"This builder cannot take a traced {name}. Call it outside jit, vmap and grad."
+        )
+    X = X.to_scipy() if isinstance(X, SparseMatrix) else X
+    X = canonical(X).astype(float) if scipy.sparse.issparse(X) else np.asarray(X, float)
+    if not np.isfinite(X.data if scipy.sparse.issparse(X) else X).all():
+        raise ValueError(
+            f"{name} holds NaN or infinity, which this builder cannot use. Fill those in first."
+        )
     return X

@@ -1,5 +1,6 @@
 """`factorize` and `transform`."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -7,20 +8,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import check_entries
+from ..data import SparseMatrix, check_entries
 from ..data.checks import all_non_negative, as_real, is_traced, whole_number
 from ..objectives.custom import CustomLoss, CustomPenalty
-from ..objectives.losses import frobenius, scalar
+from ..objectives.losses import FROBENIUS, scalar
+from ..objectives.problem import SIDES
 from ..objectives.scale import pin_order
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
 from ..solvers import Solver, check_solver
 from . import solve
+from .adjoint import Implicit, Rule, Unrolled, constant, like, solution
 from .arguments import read_factor, read_fixed, read_problem, read_start
-from .loop import MAX_STEPS, State
-from .result import Fit, Status
+from .loop import State
+from .result import MAX_STEPS, Fit, Status
 from .solve import ROW_LIMIT, Controls, Inputs, Plan
 
-FROBENIUS = frobenius()
+IMPLICIT = Implicit()
+UNROLLED_STEPS = 100
 
 _fit = jax.jit(solve.fit, static_argnums=0)
 
@@ -37,6 +41,7 @@ def factorize(
     fixed: Any = None,
     tol: Any = None,
     max_steps: Any = None,
+    adjoint: Implicit | Unrolled = IMPLICIT,
     allow_negative: bool = False,
 ) -> Fit:
     """Find non-negative `W` and `H` that minimise `objective(X, W, H)`, so that `X ≈ W @ H`.
@@ -57,6 +62,7 @@ def factorize(
         tol: Stop once `fit.kkt` is this small. The default depends on the loss. With `0`, exactly
             `max_steps` steps are taken and nothing more is done.
         max_steps: The most steps to take in this call. The default depends on the solver.
+        adjoint: How the fit is differentiated.
         allow_negative: Accept negative entries in `X`, as noisy measurements have.
 
     Raises:
@@ -66,8 +72,8 @@ def factorize(
     stored, objective, shapes = read_problem(X, rank, objective, allow_negative)
     solver = check_solver(solver, objective)
     inputs = Inputs(stored, objective, read_fixed(fixed, shapes, objective))
+    unrolled = _unrolled_steps(adjoint, solver, max_steps)
     tol = scalar(objective.loss.tol if tol is None else tol, "tol")
-    stops = is_traced(tol) or bool(tol > 0)
     order = pin_order(objective, normalize)
     name, start = read_start(init, key, shapes, solve.signature(solver, order, objective))
     valid = objective.valid() & all_non_negative(
@@ -76,7 +82,13 @@ def factorize(
     valid &= check_entries(stored, objective.loss.weights, allow_negative)
     steps = _steps(solver.max_steps if max_steps is None else max_steps)
     controls = Controls(start, tol.astype(shapes.dtype), steps, valid)
-    fit = _fit(Plan(rank, solver, name, order, stops), inputs, controls)
+    plan = Plan(rank, solver, name, order, unrolled)
+    if isinstance(adjoint, Unrolled):
+        fit, _ = _fit(plan, inputs, controls)
+    else:
+        fit = _accurate(*_fit(plan, *constant((inputs, controls))), constant(inputs))
+        if is_traced(inputs):
+            fit = _differentiable(Rule(adjoint, order, SIDES), inputs, fit)
     custom = [term.name for term in objective.terms if isinstance(term, CustomLoss | CustomPenalty)]
     if custom and fit.status is Status.INVALID_INPUT:
         raise ValueError(
@@ -85,6 +97,33 @@ def factorize(
             "divisor, or use jax.scipy.special.xlogy."
         )
     return fit
+
+
+def _unrolled_steps(adjoint: Any, solver: Solver, max_steps: Any) -> int | None:
+    if isinstance(adjoint, Implicit):
+        return None
+    if not isinstance(adjoint, Unrolled):
+        raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
+    if not solver.unrolls:
+        raise ValueError(
+            f"{type(solver).__name__} cannot be unrolled, as its half-steps have no fixed length. "
+            "Use HALS(), or adjoint=Implicit()."
+        )
+    return whole_number(UNROLLED_STEPS if max_steps is None else max_steps, "max_steps", 0)
+
+
+def _accurate(fit: Fit, rough: Array, inputs: Inputs) -> Fit:
+    if not isinstance(inputs.X, SparseMatrix) or not (is_traced(rough) or rough):
+        return fit
+    value, loss, _ = inputs.objective.evaluate(inputs.X, fit.W, fit.H)
+    return replace(fit, value=value, loss=loss)
+
+
+@jax.jit(static_argnums=0)
+def _differentiable(rule: Rule, inputs: Inputs, fit: Fit) -> Fit:
+    pair, value = solution(rule, inputs, (fit.W.T, fit.H), fit.value)
+    loss = like(fit.loss, value, *(-term.value(pair) for term in inputs.objective.penalties))
+    return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss)
 
 
 def transform(
@@ -142,7 +181,8 @@ def _steps(max_steps: Any) -> Any:
 
 @jax.jit(static_argnums=3)
 def _transform(inputs: Inputs, H: Array, controls: Controls, screen: bool) -> Array:
-    W = solve.coefficients(inputs, H, controls.tol, controls.max_steps)
+    W = solve.coefficients(*constant((inputs, H, controls.tol)), controls.max_steps)
+    (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
     X = inputs.problem(None).X
     sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x)
     good = controls.valid & jnp.isfinite(sums) & jnp.isfinite(W).all(axis=0)

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 from ..data import Stored, as_stored
-from ..data.checks import as_real, float_type, is_traced, non_negative, require_memory
+from ..data.checks import as_real, float_type, is_traced, non_negative, read_key, require_memory
 from ..data.stored import as_matrix, stored_bytes
 from ..objectives.feasible import Fixed
 from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
@@ -72,26 +71,6 @@ def read_start(init: Any, key: Any, shapes: Shapes, signature: Any) -> tuple[str
         read_factor(F, f"init's {NAMES[side]}", shapes.of(side), shapes.dtype)
         for side, F in enumerate(init)
     )
-
-
-def read_key(key: Any) -> Any:
-    """A typed JAX key, from one of either kind, an integer seed, or `None` for a fixed one."""
-    if key is None:
-        return jax.random.key(0)
-    if (
-        isinstance(key, jax.Array)
-        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        and not key.ndim
-    ):
-        return key
-    if isinstance(key, int | np.integer | np.ndarray | jax.Array) and jnp.issubdtype(
-        jnp.result_type(key), np.integer
-    ):
-        if np.shape(key) == ():
-            return jax.random.key(key)
-        if np.shape(key) == (2,):
-            return jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32))
-    raise ValueError(f"key must be one JAX random key or an integer, not {key!r}.")
 
 
 def read_fixed(

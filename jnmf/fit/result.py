@@ -4,11 +4,27 @@ import enum
 from typing import Any, NamedTuple
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
 from ..data.checks import is_traced
+
+MAX_STEPS = 10**9
+# Checks come at multiples of this many steps.
+STRIDE = 10
+
+
+def _schedule() -> np.ndarray:
+    """A check costs about a step, so they thin out. That also bounds the length of the history."""
+    steps = [0]
+    while steps[-1] < MAX_STEPS:
+        steps.append(steps[-1] + STRIDE * (1 + steps[-1] // 100))
+    return np.array(steps, np.int32)
+
+
+CHECKS = _schedule()
 
 
 class Status(enum.IntEnum):
@@ -53,7 +69,7 @@ class Fit(eqx.Module):
     kkt: Float[Array, ""]
     steps: Int[Array, ""]
     _status: Int[Array, ""]
-    _history: History
+    _history: Float[Array, " checks"]
     state: Any
 
     @property
@@ -80,10 +96,15 @@ class Fit(eqx.Module):
     @property
     def history(self) -> History:
         """When traced or batched it has a fixed length, padded with step -1 and value NaN."""
-        if not self._single:
-            return self._history
-        steps, values = map(np.asarray, self._history)
-        return History(steps[steps >= 0], values[steps >= 0])
+        xp: Any = jnp if is_traced((self.steps, self._history)) else np
+        last = xp.asarray(self.steps)[..., None]
+        checks, before = (
+            a.reshape((1,) * self.steps.ndim + (-1,)) for a in (CHECKS, np.append(-1, CHECKS[:-1]))
+        )
+        steps, reached = xp.minimum(checks, last), before < last
+        if self._single:
+            return History(steps[reached], np.asarray(self._history)[reached])
+        return History(xp.where(reached, steps, -1), xp.where(reached, self._history, np.nan))
 
     def __repr__(self) -> str:
         shapes = f"W={self.W.shape}, H={self.H.shape}"

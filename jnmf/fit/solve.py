@@ -7,21 +7,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, Stored
-from ..data.numerics import choose
+from ..data import Factor, SparseMatrix, Stored
 from ..objectives.feasible import Fixed
-from ..objectives.problem import SIDES, Measure, Problem
+from ..objectives.problem import Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
 from ..solvers import Solver, default_solver
 from ..solvers.rows import even_start, solve_rows
-from .loop import MAX_STEPS, Run, State, advance, begin, unchecked
-from .result import Fit, Status
+from .loop import Run, State, advance, begin, resume, unroll
+from .result import MAX_STEPS, Fit, Status
 from .starts import named_start
 
 # Half-steps allowed in a solve for W.
 ROW_LIMIT = 500
 # How often a fit goes on because solving for W has left H short of the tolerance.
 RETRIES = 3
+# A loss is rough if rounding may have moved it by this share.
+ROUGH = 1e-4
 
 
 class Inputs(NamedTuple):
@@ -46,13 +47,16 @@ class Controls(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """The static choices: each distinct plan is one compilation."""
+    """The static choices: each distinct plan is one compilation.
+
+    `init` names the start, `order` is the norm of the pin, and `unrolled` a fixed number of steps.
+    """
 
     rank: int
     solver: Solver
     init: str | None
     order: int | None
-    stops: bool
+    unrolled: int | None
 
 
 def signature(solver: Solver, order: int | None, objective: Objective) -> Any:
@@ -87,68 +91,61 @@ def solve_W(
     return solve_rows(solver, half, F, solver.init(half, F), tol, limit)[0]
 
 
-class Ending(NamedTuple):
-    run: Run
-    pair: Pair
-    measure: Measure
-    target: Array
-    tries: Array
-
-
 def _converge(
     problem: Problem, plan: Plan, objective: Objective, run: Run, tol: Array, end: Array
-) -> Ending:
-    """Step to the tolerance, then solve for `W` as `transform` does, and check that it still holds."""
+) -> Run:
+    """Step to the tolerance, solve for `W` as `transform` does, and see that the tolerance holds."""
     row_tol = problem.loss.row_tol * jnp.minimum(tol / problem.loss.tol, 1)
-    warm = not problem.half(W_SIDE, run.best).separable
+    warm = not problem.half(W_SIDE, run.best.pair).separable
 
-    def attempt(ending: Ending) -> Ending:
-        run = advance(problem, plan.solver, ending.run, ending.target, end)
-        # The last try, when there must be one, returns the loop's own pair.
-        solving = (ending.tries > 1) & ~run.diverged
-        W = solve_W(problem, objective, run.best, row_tol, jnp.where(solving, ROW_LIMIT, 0), warm)
-        H = run.best[H_SIDE]
+    def attempt(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
+        run, solved_at, tries = carry
+        run = advance(problem, plan.solver, run, tol, end)
+        steps, (_, H) = run.state.steps, run.best.pair
+        solving = (tol > 0) & (steps > solved_at) & ~run.diverged
+        W = solve_W(problem, objective, run.best.pair, row_tol, solving * ROW_LIMIT, warm)
         if not objective.simplex_sides:
-            H = problem.feasible[H_SIDE].hold(jnp.where((W > 0).any(axis=1, keepdims=True), H, 0))
-        pair = choose(solving, (W, H), run.best)
-        measure = problem.measure(pair, accurate=True)
-        worse = ~(measure.value <= run.value + problem.noise(run.value))
-        short = (measure.kkt > tol) & (run.kkt <= tol)
-        more = short & ~worse & (run.state.steps < end) & (ending.tries > 2)
-        tries = jnp.where(more, ending.tries - 1, solving & (worse | short))
-        return Ending(run, pair, measure, jnp.where(more, run.kkt * 0.7, tol), tries)
+            H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
+        # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
+        last_word = (run.best.kkt <= tol) & ((steps >= end) | (tries >= RETRIES))
+        offer = run.offer._replace(pair=(W, H), kkt=jnp.where(last_word, tol, jnp.inf))
+        return run._replace(offer=offer, offered=solving), steps, tries + 1
 
-    start = Ending(run, run.best, Measure(tol, tol, tol), tol, jnp.int32(RETRIES + 2))
-    return lax.while_loop(lambda ending: ending.tries > 0, attempt, start)
+    start = (run, jnp.int32(-1), jnp.int32(0))
+    return lax.while_loop(lambda carry: carry[0].offered, attempt, start)[0]
 
 
-def report(
-    problem: Problem, state: State, pair: Pair, measure: Measure, controls: Controls, diverged: Any
-) -> Fit:
-    alive = ((pair[W_SIDE] > 0).any(axis=1) & (pair[H_SIDE] > 0).any(axis=1)).any()
-    failed = diverged | ~jnp.isfinite(measure.value)
-    invalid = ~jnp.asarray(controls.valid) | ~jnp.isfinite(state.history.values[0])
-    status = jnp.where(measure.kkt <= controls.tol, Status.CONVERGED, Status.MAX_STEPS)
-    status = jnp.where(~alive & (problem.sizes[W_SIDE].mass.sum() > 0), Status.COLLAPSED, status)
-    status = jnp.where(invalid, Status.INVALID_INPUT, jnp.where(failed, Status.DIVERGED, status))
-    W, H, value, loss, kkt = (jnp.where(invalid, jnp.nan, a) for a in (*pair, *measure))
-    return Fit(
-        W.T, H, value, loss, kkt, state.steps, status.astype(jnp.int32), state.history, state
+def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit:
+    state, (W, H) = run.state, run.best.pair
+    loss = problem.X.total(W, H, problem.loss.entries) if recount else run.best.loss
+    value = loss + problem.penalty((W, H))
+    collapsed = ~((W.sum(axis=1) > 0) & (H.sum(axis=1) > 0)).any()
+    invalid = ~controls.valid | ~jnp.isfinite(run.anchor.value)
+    status = jnp.where(run.best.kkt <= controls.tol, Status.CONVERGED, Status.MAX_STEPS)
+    status = jnp.where(collapsed & (problem.sizes[W_SIDE].mass.sum() > 0), Status.COLLAPSED, status)
+    status = jnp.where(run.diverged | ~jnp.isfinite(value), Status.DIVERGED, status)
+    status = jnp.where(invalid, Status.INVALID_INPUT, status).astype(jnp.int32)
+    W, H, value, loss, kkt = (
+        a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.best.kkt)
     )
+    return Fit(W, H, value, loss, kkt, state.steps, status, state.history, state)
 
 
-def fit(plan: Plan, inputs: Inputs, controls: Controls) -> Fit:
+def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
+    """The fit, and whether its loss is only rough and should be evaluated afresh."""
     problem = inputs.problem(plan.order)
-    state = initial_state(problem, plan, inputs, controls.start)
-    end = jnp.minimum(state.steps + jnp.where(controls.valid, controls.max_steps, 0), MAX_STEPS)
-    if plan.stops:
-        run, pair, measure, *_ = _converge(
-            problem, plan, inputs.objective, unchecked(state), controls.tol, end
+    run = resume(initial_state(problem, plan, inputs, controls.start))
+    if plan.unrolled is None:
+        end = jnp.minimum(
+            run.state.steps + jnp.where(controls.valid, controls.max_steps, 0), MAX_STEPS
         )
+        run = _converge(problem, plan, inputs.objective, run, controls.tol, end)
     else:
-        run = advance(problem, plan.solver, unchecked(state), None, end)
-        pair, measure = run.best, problem.measure(run.best, accurate=True)
-    return report(problem, run.state, pair, measure, controls, run.diverged)
+        run = unroll(problem, plan.solver, run, plan.unrolled)
+    # On sparse data a recount rarely helps, and is worth compiling only when it does.
+    recount = plan.unrolled is not None or not isinstance(inputs.X, SparseMatrix)
+    rough = problem.noise(run.best.loss) > ROUGH * run.best.loss
+    return report(problem, run, controls, recount), rough & (not recount)
 
 
 def coefficients(inputs: Inputs, H: Factor, tol: Any, max_steps: Any) -> Factor:

@@ -14,23 +14,23 @@ from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers.rows import even_start
 
 OVERSAMPLING = 10
-POWER_STEPS = 3
+# Power steps end when the leading singular values have settled, which a flat spectrum delays.
+SETTLED, MAX_POWER_STEPS = 1e-2, 8
 
 
 def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     """The larger non-negative part of each singular pair (Boutsidis and Gallopoulos 2008)."""
     U, values, V = leading_svd(problem.X.unweighted(), rank)
 
-    def part(sign: Any) -> tuple[Factor, Factor, Array, Array]:
-        u, v = jnp.maximum(sign * U, 0), jnp.maximum(sign * V, 0)
-        return u, v, _lengths(u), _lengths(v)
-
-    positive, negative = (a * b for _, _, a, b in (part(1), part(-1)))
-    u, v, a, b = part(jnp.where(positive >= negative, 1, -1).astype(U.dtype))
-    size = root(values * a * b)
+    # The vectors have unit length, so the negative part is what the positive part leaves.
+    a, b = ((jnp.maximum(F, 0) ** 2).sum(axis=1, keepdims=True) for F in (U, V))
+    positive = a + b >= 1
+    u, v = (jnp.maximum(jnp.where(positive, F, -F), 0) for F in (U, V))
+    balance = root(root(divide(jnp.where(positive, b, 1 - b), jnp.where(positive, a, 1 - a))))
+    size = root(values)
     # A component that the SVD has no use for gets a direction, from which it can come to life.
-    spare = root(values[0, 0] / V.shape[1]) * _scatter(V.shape, V.dtype) ** 2
-    return divide(size, a) * u, jnp.where(size > 0, divide(size, b) * v, spare)
+    spare = size[0, 0] / V.shape[1] ** 0.5 * _scatter(V.shape, V.dtype) ** 2
+    return size * balance * u, jnp.where(size * balance > 0, divide(size, balance) * v, spare)
 
 
 def leading_svd(X: Matrix, rank: int) -> tuple[Factor, Array, Factor]:
@@ -39,20 +39,45 @@ def leading_svd(X: Matrix, rank: int) -> tuple[Factor, Array, Factor]:
     width = rank + OVERSAMPLING
 
     def orthonormal(B: Factor) -> tuple[Factor, Array, Array]:
-        unit = divide(1, jnp.abs(B).max())
-        squares, turn = jnp.linalg.eigh(gram(B * unit))
+        squares, turn = _eigh(gram(B))
         squares, turn = squares[::-1, None], turn.T[::-1]
         values = root(jnp.where(squares > 4 * epsilon(B) * squares[0, 0], squares, 0))
-        return dot("kl,ln->kn", divide(unit * turn, values), B), divide(values, unit), turn
+        return dot("kl,ln->kn", divide(turn, values), B), values, turn
 
-    def power_step(_: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-        U, _, _ = orthonormal(X.project(carry[0]))
-        return *orthonormal(X.T.project(U)), U
+    def power_step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+        V, before, *_ = carry
+        U, _, _ = orthonormal(X.project(V))
+        V, values, turn = orthonormal(X.T.project(U))
+        moving = (values - before)[:rank].sum() > SETTLED * values[1:rank].sum()
+        return V, values, turn, U, moving
 
     blank = (jnp.zeros(shape, X.dtype) for shape in [(width, 1), (width, width), (width, n)])
-    start = (_scatter((width, m), X.dtype), *blank)
-    V, values, turn, U = lax.fori_loop(0, POWER_STEPS, power_step, start)
+    start = (_scatter((width, m), X.dtype) / m**0.5, *blank, jnp.array(True))
+    # A bounded loop, since `Unrolled` differentiates it.
+    V, values, turn, U, _ = lax.fori_loop(
+        0,
+        MAX_POWER_STEPS,
+        lambda _, carry: lax.cond(carry[-1], power_step, lambda c: c, carry),
+        start,
+    )
     return dot("kl,ln->kn", turn[:rank], U), values[:rank], V[:rank]
+
+
+@jax.custom_jvp
+def _eigh(A: Array) -> tuple[Array, Array]:
+    """With a derivative that stays finite where eigenvalues coincide."""
+    values, vectors = jnp.linalg.eigh(A, symmetrize_input=False)
+    return values, vectors
+
+
+@_eigh.defjvp
+def _eigh_jvp(primals: Any, tangents: Any) -> Any:
+    values, vectors = _eigh(*primals)
+    turned = dot("ik,il->kl", vectors, dot("ij,jl->il", tangents[0], vectors))
+    gaps = values[None] - values[:, None]
+    apart = jnp.abs(gaps) > 16 * epsilon(values) * values[-1]
+    mixing = jnp.where(apart, turned / jnp.where(apart, gaps, 1), 0)
+    return (values, vectors), (jnp.diag(turned), dot("ik,kl->il", vectors, mixing))
 
 
 def _scatter(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -108,8 +133,10 @@ STARTS: dict[str, Callable[[Problem, int, Any], Pair]] = {
 
 def named_start(problem: Problem, name: str, rank: int, key: Any, positive: bool) -> Pair:
     W, H = STARTS[name](problem, rank, key)
-    # Where zero is a trap or a pole, only the start that is asked for by name keeps its zeros.
-    if name != "random" and (problem.loss.barrier or (positive and name != "nndsvd")):
+    # Where zero is only a trap, and not a pole, the start that is asked for by name keeps its zeros.
+    if name != "random":
+        if not (problem.loss.barrier or (positive and name != "nndsvd")):
+            return W, H
         W, H = (_filled(F) for F in (W, H))
     seen = [size.mass[None] > 0 for size in problem.sizes]
     return jnp.where(seen[W_SIDE], W, 0), jnp.where(seen[H_SIDE], H, 0)

@@ -9,7 +9,6 @@ from jax import Array
 
 from ..data import VANISHES, Factor, Matrix, Stored, Sum, as_weights, divide, tiny
 from ..data.checks import all_non_negative, as_real, float_type, is_traced, non_negative
-from ..data.matrix import PerRow
 from ..data.numerics import at_least, epsilon, quotient
 from .partial import Partial, Size, SplitPartial, Squares
 from .terms import Objective, SplitLoss
@@ -28,7 +27,7 @@ def scalar(value: Any, name: str) -> Any:
 
 
 class Frobenius(SplitLoss):
-    tol: ClassVar[float] = 1e-2
+    tol: ClassVar[float] = 5e-3
     row_tol: ClassVar[float] = 1e-4
     degree: ClassVar[int | None] = 2
     squared: ClassVar[bool] = True
@@ -43,9 +42,6 @@ class Frobenius(SplitLoss):
 
     def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
         return Squares.of(self, X, G, size)
-
-    def split(self, X: Matrix, F: Factor, G: Factor, mass: PerRow) -> tuple[Factor, Factor, Factor]:
-        return self.given(X, G, Size(mass)).split(F)
 
     def powers(self) -> tuple[Any, Any]:
         return 1, 0
@@ -66,14 +62,9 @@ class Divergence(SplitLoss):
     def derivative(self, x: Array, y: Array) -> Array:
         return self.push(x, y) - self.pull(x, y)
 
-    def parts(self, X: Matrix, F: Factor, G: Factor) -> tuple[Array, ...]:
-        return X.reduce(F, G, Sum(self.push, G), Sum(self.pull, G))
-
-    def split(self, X: Matrix, F: Factor, G: Factor, mass: PerRow) -> tuple[Factor, Factor, Factor]:
-        push, pull = self.parts(X, F, G)
-        # The true curvature is unbounded near zero, where any point would then look stationary.
-        mass = jnp.maximum(mass, (F * push).sum(axis=0))[None]
-        return push, pull, divide(push, mass) * jnp.maximum(push, pull)
+    def parts(self, X: Matrix, F: Factor, G: Factor, *more: Sum) -> tuple[Array, ...]:
+        """The two parts of the gradient, and any `more` sums from the same pass."""
+        return X.reduce(F, G, Sum(self.push, G), Sum(self.pull, G), *more)
 
 
 def _apart(a: Array, b: Array) -> Array:
@@ -105,10 +96,11 @@ class KullbackLeibler(Divergence):
         return jnp.ones_like(y)
 
     def pull(self, x: Array, y: Array) -> Array:
-        return quotient(x, _apart(y, x))
+        # At `x = 0` the derivative by `x` is one-sided and unbounded. It is taken as zero.
+        return jnp.where(x > 0, quotient(x, _apart(y, x)), 0)
 
-    def parts(self, X: Matrix, F: Factor, G: Factor) -> tuple[Array, ...]:
-        return X.project_weights(G), X.reduce(F, G, Sum(self.pull, G, VANISHES))[0]
+    def parts(self, X: Matrix, F: Factor, G: Factor, *more: Sum) -> tuple[Array, ...]:
+        return X.project_weights(G), *X.reduce(F, G, Sum(self.pull, G, VANISHES), *more)
 
     def size(self, X: Matrix) -> Size:
         return Size(X.row_sums(lambda x: x))
@@ -205,6 +197,9 @@ class Huber(Divergence):
 def frobenius(weights: Any = None) -> Objective:
     """The squared loss `½ Σ Ω (X − WH)²`, for Gaussian noise."""
     return Objective((Frobenius(as_weights(weights)),))
+
+
+FROBENIUS = frobenius()
 
 
 def kl(weights: Any = None) -> Objective:

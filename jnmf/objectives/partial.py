@@ -11,6 +11,7 @@ from ..data.matrix import PerRow
 from ..data.numerics import root
 
 if TYPE_CHECKING:
+    from .losses import Divergence
     from .terms import Loss
 
 # A fit closer than this share of the data's own size counts as exact.
@@ -42,7 +43,7 @@ class Partial:
         return None if self.loss.degree is None else self.loss.degree - order
 
     def values(self, F: Factor) -> PerRow:
-        return self.X.reduce(F, self.G, Sum(self.loss.entry, None, self._degree(0)))[0]
+        return self.X.reduce(F, self.G, self.loss.entries)[0]
 
     def gradient(self, F: Factor) -> Factor:
         return self.X.reduce(F, self.G, Sum(self.loss.derivative, self.G, self._degree(1)))[0]
@@ -58,11 +59,12 @@ class Partial:
         typical = divide(self.size.mass, energy, divide(self.size.mass.sum(), energy.sum(), 1))
         return jnp.where(local > 0, local, typical[None] * self.X.project_weights(self.G**2))
 
-    def slope(self, F: Factor) -> tuple[Factor, Factor]:
-        """The gradient, and the curvature by which stationarity is judged."""
-        return self.gradient(F), self.curvature(F)
+    def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
+        """The values, the gradient, and the curvature by which stationarity is judged."""
+        return self.values(F), self.gradient(F), self.curvature(F)
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        """`push` and `pull`, whose difference is the gradient, and the curvature of `survey`."""
         raise NotImplementedError
 
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
@@ -72,13 +74,22 @@ class Partial:
         return excess, jnp.abs(before) + self.size.mass
 
 
+@dataclass(frozen=True)
 class SplitPartial(Partial):
-    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
-        return self.loss.split(self.X, F, self.G, self.size.mass)  # type: ignore[attr-defined]
+    loss: "Divergence"
 
-    def slope(self, F: Factor) -> tuple[Factor, Factor]:
-        push, pull, curvature = self.split(F)
-        return push - pull, curvature
+    def _bounded_curvature(self, F: Factor, push: Factor, pull: Factor) -> Factor:
+        # The true one is unbounded near zero, where any point would then look stationary.
+        mass = jnp.maximum(self.size.mass, (F * push).sum(axis=0))[None]
+        return divide(push, mass) * jnp.maximum(push, pull)
+
+    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        push, pull = self.loss.parts(self.X, F, self.G)
+        return push, pull, self._bounded_curvature(F, push, pull)
+
+    def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
+        push, pull, values = self.loss.parts(self.X, F, self.G, self.loss.entries)
+        return values, push - pull, self._bounded_curvature(F, push, pull)
 
 
 @dataclass(frozen=True)

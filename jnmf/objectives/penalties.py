@@ -4,7 +4,6 @@ from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, bind, dot, gram

@@ -1,12 +1,12 @@
 """An objective applied to data, and its two halves: one factor free, the other fixed."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, Matrix, Stored, divide, dot
+from ..data import Factor, Matrix, Stored, divide, dot, tiny
 from ..data.numerics import epsilon
 from .feasible import Feasible, Fixed
 from .partial import Partial, Size
@@ -17,12 +17,6 @@ SIDES = (W_SIDE, H_SIDE)
 
 # Sums of many rounded terms are trusted to this many rounding errors of their size.
 ROUNDING = 4
-
-
-class Measure(NamedTuple):
-    value: Array
-    loss: Array
-    kkt: Array
 
 
 def simplex_axes(objective: Objective) -> tuple[int | None, int | None]:
@@ -78,16 +72,13 @@ class Problem:
         """Differences in a value from `measure` below this mean nothing."""
         return ROUNDING * epsilon(value) * (self.sizes[W_SIDE].mass.sum() + jnp.abs(value))
 
-    def measure(self, pair: Pair, accurate: bool = False) -> Measure:
-        halves = [self.half(side, pair) for side in SIDES]
-        if accurate:
-            loss = self.loss.value(self.X, *pair)
-        else:
-            loss = halves[W_SIDE].loss.values(pair[W_SIDE]).sum()
-        residual = sum(half.residual(pair[half.side]).sum() for half in halves)
+    def measure(self, pair: Pair) -> tuple[Array, Array, Array]:
+        """The objective and its loss, to within `noise`, and the stationarity residual."""
+        (values, of_W), (_, of_H) = (self.half(side, pair).survey(pair[side]) for side in SIDES)
+        loss, residual = values.sum(), of_W.sum() + of_H.sum()
         misfit = self.sizes[W_SIDE].total().misfit(loss)
         kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / misfit))
-        return Measure(loss + self.penalty(pair), loss, kkt)
+        return loss + self.penalty(pair), loss, kkt
 
 
 @dataclass(frozen=True)
@@ -163,21 +154,21 @@ class Half:
     def gradient(self, F: Factor) -> Factor:
         return self.loss.gradient(F) + self.model(F).gradient
 
-    def residual(self, F: Factor) -> Array:
-        """Twice what each row would gain by a diagonal Newton step."""
-        gradient, curvature = self.loss.slope(F)
-        return self.gain(F, gradient + self.model(F).gradient, curvature)
+    def survey(self, F: Factor) -> tuple[Array, Array]:
+        """Each row's loss and its `gain`."""
+        values, gradient, curvature = self.loss.survey(F)
+        return values, self.gain(F, gradient + self.model(F).gradient, curvature)
 
     def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> Array:
+        """Twice what each row would gain by a diagonal Newton step."""
         curvature = positive(curvature)
         step = self.feasible.step(F, gradient, curvature)
         return (curvature * step * step).sum(axis=0)
 
 
 def positive(curvature: Array) -> Array:
-    """Entries that the loss does not see are judged by the typical curvature of those it does."""
-    typical = curvature.mean()
-    return jnp.where(curvature > 0, curvature, jnp.where(typical > 0, typical, 1))
+    """An entry that the loss does not see has next to no curvature, but must have some."""
+    return jnp.where(curvature > 0, curvature, tiny(curvature) ** 0.5)
 
 
 def bend(model: Model, change: Factor) -> Any:

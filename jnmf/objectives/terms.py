@@ -11,7 +11,6 @@ from jax import Array
 
 from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind
 from ..data.checks import all_non_negative, as_real
-from ..data.matrix import PerRow
 from ..data.stored import as_matrix
 from .partial import Partial, Size
 
@@ -73,7 +72,7 @@ class Loss(Term):
 
     # The default bound on `fit.kkt`, and on each row's residual in a solve for `W` alone.
     tol: ClassVar[float] = 2e-2
-    row_tol: ClassVar[float] = 2e-3
+    row_tol: ClassVar[float] = 5e-3
     # `entry(0, y)` is a multiple of `y**degree`, if it is a power at all.
     degree: ClassVar[int | None] = None
     squared: ClassVar[bool] = False
@@ -97,8 +96,9 @@ class Loss(Term):
     def data(self, X: Stored) -> Matrix:
         return bind(X, self.weights)
 
-    def value(self, X: Matrix, F: Factor, G: Factor) -> Array:
-        return X.total(F, G, Sum(self.entry, None, self.degree))
+    @property
+    def entries(self) -> Sum:
+        return Sum(self.entry, None, self.degree)
 
     def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
         """This loss as a function of the other factor."""
@@ -116,10 +116,6 @@ class Loss(Term):
 
 class SplitLoss(Loss):
     """A loss whose gradient is a difference of non-negative parts, for multiplicative updates."""
-
-    @abc.abstractmethod
-    def split(self, X: Matrix, F: Factor, G: Factor, mass: PerRow) -> tuple[Factor, Factor, Factor]:
-        """`push` and `pull`, with gradient `push - pull`, and a bounded curvature estimate."""
 
     @abc.abstractmethod
     def powers(self) -> tuple[Any, Any]:
@@ -202,6 +198,9 @@ class Objective(eqx.Module):
         return self if isinstance(other, int) and other == 0 else self + other  # for `sum`
 
     def __call__(self, X: Any, W: Any, H: Any) -> Array:
+        return self.evaluate(X, W, H).value
+
+    def evaluate(self, X: Any, W: Any, H: Any) -> "Evaluation":
         stored = as_stored(as_matrix(X, "X"))
         W, H = (
             as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True)
@@ -251,9 +250,20 @@ class Objective(eqx.Module):
         return valid
 
 
+class Evaluation(NamedTuple):
+    """An objective's `value`, the `loss` within it, and the total `weight` of the entries."""
+
+    value: Array
+    loss: Array
+    weight: Array
+
+
 @jax.jit
-def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Array:
-    value = sum((term.value((W.T, H)) for term in objective.penalties), jnp.zeros((), W.dtype))
+def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
+    loss = weight = jnp.zeros((), W.dtype)
     if any(isinstance(term, Loss) for term in objective.terms):
-        value += objective.loss.value(objective.loss.data(X), W.T, H)
-    return value
+        matrix = objective.loss.data(X)
+        loss, weight = matrix.total(W.T, H, objective.loss.entries), matrix.row_weights().sum()
+    return Evaluation(
+        sum((term.value((W.T, H)) for term in objective.penalties), loss), loss, weight
+    )

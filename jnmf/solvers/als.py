@@ -1,6 +1,6 @@
 """Alternating non-negative least squares."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 
@@ -25,6 +25,8 @@ class ALS(Solver):
     """
 
     accelerate: bool = eqx.field(static=True, default=False)
+
+    unrolls: ClassVar[bool] = False
 
     @property
     def max_steps(self) -> int:

@@ -31,6 +31,8 @@ class Solver(eqx.Module):
 
     # Whether an entry that starts at zero is slow to leave it, so that starts should be positive.
     needs_positive_start: ClassVar[bool] = False
+    # Whether reverse mode can differentiate a half-step.
+    unrolls: ClassVar[bool] = True
 
     @property
     @abc.abstractmethod

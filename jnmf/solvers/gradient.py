@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, divide
+from ..data import Factor
 from ..data.numerics import epsilon, root
 from ..objectives.problem import ROUNDING, Half, positive
 from ..objectives.terms import Model, Objective

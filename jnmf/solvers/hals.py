@@ -16,12 +16,12 @@ from .base import Move, Solver, move_to
 from .damping import damped
 
 SWEEPS = 3
-# How many different orders of the components the sweeps cycle through.
+# Half-steps cycle through this many different orders of the components.
 ORDERS = 31
 
 
 class Memory(NamedTuple):
-    sweeps: Array
+    turn: Array
     damping: Array
 
 
@@ -51,17 +51,15 @@ class HALS(Solver):
     def update(self, half: Half, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss = half.loss
         assert isinstance(loss, Squares)
-        orders = jnp.asarray(_orders(len(F)))[
-            (memory.sweeps + jnp.arange(SWEEPS, dtype=jnp.int32)) % ORDERS
-        ]
+        order = _row(jnp.asarray(_orders(len(F))), memory.turn)
         step = _weighted_step if loss.X.weighted else _step
 
         def propose(model: Model) -> tuple[Move, None]:
-            new = step(half, loss, model, F, orders.ravel())
+            new = step(half, loss, model, F, order)
             return move_to(new, F, loss.diagonal + model.diagonal), None
 
         move, damping, _ = damped(half, F, memory.damping, propose)
-        return move, Memory((memory.sweeps + SWEEPS) % ORDERS, damping)
+        return move, Memory((memory.turn + 1) % ORDERS, damping)
 
 
 def _orders(rank: int) -> np.ndarray:
@@ -69,7 +67,8 @@ def _orders(rank: int) -> np.ndarray:
 
     The first components keep their relative order whatever the rank.
     """
-    return np.random.default_rng(0).random((rank, ORDERS)).T.argsort(axis=1).astype(np.int32)
+    draws = np.random.default_rng(0).random((rank, ORDERS * SWEEPS))
+    return draws.T.argsort(axis=1).astype(np.int32).reshape(ORDERS, -1)
 
 
 def _step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
@@ -106,15 +105,14 @@ def _sweep(
 ) -> Factor:
     """Coordinate descent on `½ Σ (S∘F)ᵀ A (S∘F) + ½ diagonal F² − crossᵀ F`, over couplings `(A, S)`."""
 
-    def scaled(scale: Any, values: Array, k: Any = ...) -> Array:
-        return values if scale is None else scale[k] * values
-
-    curvature = diagonal + sum(scaled(S, scaled(S, jnp.diag(A)[:, None])) for A, S in couplings)
-    others = [(A - jnp.diag(jnp.diag(A)), S) for A, S in couplings]
-    curved = curvature > 0
-    movable = curved if half.feasible.fixed is None else curved & half.feasible.fixed.free
-    # With no curvature the objective is linear: zero if it rises, and otherwise left as it is.
-    F = half.feasible.hold(jnp.where(curved | (cross >= 0), F, 0))
+    curvature, others, eye = diagonal, [], jnp.eye(len(F), dtype=bool)
+    for A, S in couplings:
+        curvature += jnp.diag(A)[:, None] * (1 if S is None else S * S)
+        others.append((jnp.where(eye, 0, A), S))
+    # Each component becomes `max(offset − gain · pull of the others, 0)`. With no curvature the
+    # objective is linear: the entry goes to zero if it rises, and is otherwise left as it is.
+    gain = half.feasible.mask(divide(1, curvature))
+    offset = half.feasible.hold(jnp.where(curvature > 0, cross * gain, jnp.where(cross < 0, 0, F)))
 
     def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
         (F, copies), k = carry, _row(order, i)
@@ -122,8 +120,7 @@ def _sweep(
         for (A, S), copy in zip(others, copies, strict=True):
             product = dot("l,ln->n", _row(A, k), F if S is None else copy)
             rest += product if S is None else _row(S, k) * product
-        best = jnp.maximum(divide(_row(cross, k) - rest, _row(curvature, k)), 0)
-        row = jnp.where(_row(movable, k), best, _row(F, k))
+        row = jnp.maximum(_row(offset, k) - _row(gain, k) * rest, 0)
         copies = [
             None if S is None else _put(copy, _row(S, k) * row, k)
             for (_, S), copy in zip(others, copies, strict=True)

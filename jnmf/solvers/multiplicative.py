@@ -47,7 +47,7 @@ class MultiplicativeUpdates(Solver):
         return None
 
     def init(self, half: Half, F: Factor) -> Memory:
-        return Memory(jnp.asarray(LIFT, F.dtype), jnp.zeros((), F.dtype))
+        return Memory(jnp.full_like(F, LIFT), jnp.zeros((), F.dtype))
 
     def update(self, half: Half, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss = half.problem.loss
@@ -57,23 +57,27 @@ class MultiplicativeUpdates(Solver):
         if not half.linear:  # a quadratic penalty needs at least the majoriser of a squared loss
             p = max(p, 1) if isinstance(p, int) else jnp.maximum(p, 1)
 
-        def propose(model: Model) -> tuple[Move, None]:
+        def propose(model: Model) -> tuple[Move, Array]:
             push, pull = loss_push + model.gradient + model.pull, loss_pull + model.pull
             ratio = jnp.minimum(divide(pull, push, 1), tiny(F) ** -0.5)
             if not (isinstance(p + q, int) and p + q == 1):
                 ratio = jnp.where(ratio > 0, at_least(ratio, tiny(F)) ** (1 / (p + q)), 0)
             new, gradient = F * ratio, push - pull
+            lift = memory.lift
             if self.accelerate:
-                newton = divide(-gradient, curvature + model.diagonal)
-                new = jnp.maximum(new, memory.lift * newton)
-            return Move(half.feasible.hold(new), gradient, half.gain(F, gradient, curvature)), None
+                lifted = lift * divide(-gradient, curvature + model.diagonal)
+                # An entry whose best value is tiny would be lifted past it again and again.
+                new, lift = jnp.maximum(new, lifted), jnp.where(lifted > 2 * new, lift / 2, lift)
+            return Move(half.feasible.hold(new), gradient, half.gain(F, gradient, curvature)), lift
 
-        move, damping, _ = damped(half, F, memory.damping, propose)
-        return move, Memory(memory.lift, damping)
+        move, damping, lift = damped(half, F, memory.damping, propose)
+        return move, Memory(lift, damping)
 
     def extrapolate(self, F: Factor, previous: Factor, momentum: Any, barrier: bool) -> Factor:
-        bounded = jnp.clip(previous, F / MAX_RATIO, F * MAX_RATIO)
-        return F * jnp.exp(momentum * jnp.log(jnp.where(F > 0, divide(F, bounded, 1), 1)))
+        before = jnp.clip(previous, F / MAX_RATIO, F * MAX_RATIO)
+        # `(F / before) ** momentum`, by its Padé approximant, which is good to 1% in this range.
+        total, change = F + before, momentum * (F - before)
+        return F * divide(total + change, total - change)
 
     def retreat(self, memory: Memory) -> Memory:
         return memory._replace(lift=memory.lift / 2)

@@ -46,11 +46,10 @@ def solve_rows(
 
     def step(_: Array, progress: Progress) -> Progress:
         F, previous, momentum, memory, _ = progress
-        start = half.feasible.enter(solver.extrapolate(F, previous, momentum.size, barrier))
+        start = half.feasible.enter(solver.extrapolate(F, previous, momentum.now, barrier))
         move, memory = solver.update(half, start, memory)
         restart = pooled((move.slope * (move.F - F)).sum(axis=0)) > 0
-        previous = jnp.where(restart, move.F, F)
-        return Progress(move.F, previous, momentum.after_step(restart), memory, pooled(move.gain))
+        return Progress(move.F, F, momentum.after_step(restart), memory, pooled(move.gain))
 
     def one_round(
         carry: tuple[Progress, Array, Array, Array],
@@ -69,5 +68,7 @@ def solve_rows(
     unknown = pooled(jnp.full(F.shape[1], jnp.inf, F.dtype))
     first = Progress(F, F, Momentum.start(unknown.shape, F.dtype), memory, unknown)
     start = (first, unknown > 0, unknown, jnp.zeros((), jnp.int32))
-    last = lax.while_loop(lambda carry: carry[1].any() & (carry[3] < limit), one_round, start)[0]
+    last = lax.while_loop(
+        lambda carry: (carry[1].sum(dtype=F.dtype) > 0) & (carry[3] < limit), one_round, start
+    )[0]
     return last.F, last.memory

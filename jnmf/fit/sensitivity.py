@@ -1,0 +1,142 @@
+"""How a solution moves when a force is added to its gradient: a matrix-free Newton system."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..data import Factor, divide
+from ..data.numerics import epsilon
+from ..objectives.problem import Problem, positive
+from ..objectives.scale import Pin
+from ..objectives.terms import H_SIDE, W_SIDE, Pair
+
+Factors = tuple[Factor, ...]
+
+# The Hessian is known only as well as the solution is, and is damped by this multiple of the doubt.
+DAMPING = 3
+# Conjugate gradients stop at this multiple of `kkt`, within these bounds.
+ACCURACY, LOOSEST = 100, 1e-3
+
+
+def _diagonal(problem: Problem, pair: Pair, side: int) -> Factor:
+    half = problem.half(side, pair)
+    return lax.stop_gradient(half.loss.curvature(pair[side]) + half.model(pair[side]).diagonal)
+
+
+def snap(problem: Problem, pair: Pair, sides: tuple[int, ...]) -> Pair:
+    """Zero the entries that a Newton step would, since some solvers only ever approach a bound."""
+    snapped = list(pair)
+    for side in sides:
+        half, F = problem.half(side, pair), pair[side]
+        step = half.feasible.step(F, half.gradient(F), positive(_diagonal(problem, pair, side)))
+        snapped[side] = half.feasible.enter(jnp.where(step < F, F, 0))
+    return snapped[0], snapped[1]
+
+
+def sensitivity(
+    problem: Problem,
+    pair: Pair,
+    sides: tuple[int, ...],
+    forces: Factors,
+    kkt: Array,
+    doubt: Array,
+    limit: int,
+) -> Factors:
+    """`−Hessian⁻¹ forces` for the factors `sides`, among the entries that are not zero.
+
+    `kkt` and `doubt` are the solution's residual against its misfit and against the size of the
+    data: one each for a whole fit, and one per row when solving for `W` alone.
+    """
+    by_row = sides == (W_SIDE,) and problem.half(W_SIDE, pair).separable
+    kkt, doubt = (a[None] if by_row else a.max() for a in (kkt, doubt))
+
+    def gradients(*factors: Factor) -> Factors:
+        at = factors[0], (factors[1] if H_SIDE in sides else pair[H_SIDE])
+        return tuple(problem.half(side, at).gradient(at[side]) for side in sides)
+
+    _, hessian = jax.linearize(gradients, *(pair[side] for side in sides))
+    diagonals = [_diagonal(problem, pair, side) for side in sides]
+    movable = [(problem.feasible[side].mask(pair[side]) > 0) & (diagonals[side] > 0) for side in sides]
+    pin = _gauge(problem) if H_SIDE in sides else None
+
+    def restrict(changes: Factors) -> Factors:
+        kept = [
+            problem.feasible[side].tangent(c, movable[side])
+            for side, c in zip(sides, changes, strict=True)
+        ]
+        if pin is not None:  # rescaling a component changes nothing, so that direction is left out
+            normal = jnp.where(movable[H_SIDE], pin.normal(pair[H_SIDE]), 0)
+            along, length = (
+                (normal * a).sum(axis=1, keepdims=True) for a in (kept[H_SIDE], normal)
+            )
+            kept[H_SIDE] -= normal * divide(along, length)
+        return tuple(kept)
+
+    damping = DAMPING * jnp.clip(jnp.nan_to_num(doubt, nan=1), epsilon(doubt), 1)
+
+    def times(changes: Factors) -> Factors:
+        changes = restrict(changes)
+        bent = zip(hessian(*changes), changes, diagonals, movable, strict=True)
+        return restrict(tuple(b + damping * jnp.where(m, d, 0) * c for b, c, d, m in bent))
+
+    def precondition(residuals: Factors) -> Factors:
+        return restrict(tuple(divide(r, d) for r, d in zip(residuals, diagonals, strict=True)))
+
+    def inner(a: Factors, b: Factors) -> Any:
+        return sum(
+            (x * y).sum(axis=0 if by_row else None, keepdims=True)
+            for x, y in zip(a, b, strict=True)
+        )
+
+    tol = jnp.clip(ACCURACY * kkt, 10 * epsilon(kkt), LOOSEST)
+
+    def solve(times: Callable[[Factors], Factors], target: Factors) -> Factors:
+        return _conjugate_gradients(times, precondition, inner, restrict(target), tol, limit)
+
+    pushes = restrict(tuple(-force for force in forces))
+    return restrict(lax.custom_linear_solve(times, pushes, solve, symmetric=True))
+
+
+def _gauge(problem: Problem) -> Pin | None:
+    """The pin; or, where nothing at all sets the scale, one that keeps each row's length."""
+    if problem.pin is not None or problem.penalties or problem.feasible[W_SIDE].axis is not None:
+        return problem.pin
+    return Pin.of(2, (problem.feasible[W_SIDE].fixed, problem.feasible[H_SIDE].fixed))
+
+
+def _conjugate_gradients(
+    times: Callable[[Factors], Factors],
+    precondition: Callable[[Factors], Factors],
+    inner: Callable[[Factors, Factors], Array],
+    target: Factors,
+    tol: Array,
+    limit: int,
+) -> Factors:
+    """Unlike JAX's own, this solves one system per entry of `inner`, and stops at negative curvature."""
+
+    def plus(a: Factors, scale: Array, b: Factors) -> Factors:
+        return tuple(x + scale * y for x, y in zip(a, b, strict=True))
+
+    def iterate(carry: Any) -> Any:
+        x, residual, direction, size, active, count = carry
+        bent = times(direction)
+        curvature = inner(direction, bent)
+        active &= curvature > 0
+        length = jnp.where(active, divide(size, curvature), 0)
+        x, residual = plus(x, length, direction), plus(residual, -length, bent)
+        eased = precondition(residual)
+        new_size = inner(residual, eased)
+        direction = plus(eased, jnp.where(active, divide(new_size, size), 0), direction)
+        return x, residual, direction, new_size, active & (new_size > tol**2 * first), count + 1
+
+    # The system is linear, and is solved at unit size so that its squares stay in range.
+    unit = inner(tuple(map(jnp.abs, target)), tuple(map(jnp.ones_like, target)))
+    target = tuple(divide(t, unit) for t in target)
+    eased = precondition(target)
+    first = inner(target, eased)
+    start = (tuple(map(jnp.zeros_like, target)), target, eased, first, first > 0, 0)
+    x = lax.while_loop(lambda carry: carry[4].any() & (carry[5] < limit), iterate, start)[0]
+    return tuple(part * unit for part in x)

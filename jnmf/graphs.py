@@ -1,0 +1,73 @@
+"""Builders for the `adjacency` of a graph penalty. Every graph is sparse and symmetric."""
+
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from .data import SparseMatrix
+from .data.checks import is_traced, whole_number
+from .data.stored import on_host
+from .objectives.losses import scalar
+from .objectives.terms import W_SIDE, side_of
+from .weights.errors import agreement, error_scale, read_errors, read_graph, widths
+
+__all__ = ["error_graph", "grid", "knn", "radius"]
+
+
+def knn(X: Any, k: int = 5, sigma: Any = None, metric: str = "euclidean") -> scipy.sparse.csr_array:
+    """Join two rows of `X` if either is among the other's `k` nearest.
+
+    Edges weigh one, or `exp(−d²/σ²)` if `sigma` is given. For a graph over features, pass `X.T`.
+    """
+    from sklearn.neighbors import kneighbors_graph
+
+    X = on_host(X)
+    if whole_number(k, "k", 1) >= X.shape[0]:
+        raise ValueError(f"k must be less than the {X.shape[0]} rows of X, not {k}.")
+    return _edges(kneighbors_graph(X, k, mode="distance", metric=metric), sigma)
+
+
+def radius(X: Any, r: Any, sigma: Any = None, metric: str = "euclidean") -> scipy.sparse.csr_array:
+    """Join rows of `X` within distance `r`, by `exp(−d²/σ²)`. `sigma` defaults to `r`."""
+    from sklearn.neighbors import radius_neighbors_graph
+
+    r = float(scalar(r, "r"))
+    distances = radius_neighbors_graph(on_host(X), r, mode="distance", metric=metric)
+    return _edges(distances, r if sigma is None else sigma)
+
+
+def _edges(distances: Any, sigma: Any) -> scipy.sparse.csr_array:
+    if sigma is not None and scalar(sigma, "sigma") == 0:
+        raise ValueError("sigma must be positive. Choose about the distance between neighbours.")
+    graph = scipy.sparse.csr_array(distances)
+    graph.data = np.ones_like(graph.data) if sigma is None else np.exp(-((graph.data / sigma) ** 2))
+    return graph.maximum(graph.T)
+
+
+def grid(shape: tuple[int, ...]) -> scipy.sparse.csr_array:
+    """Join each pixel of an image of this `shape` to the next along each axis, in row-major order."""
+    graph = scipy.sparse.csr_array((1, 1))
+    for size in np.atleast_1d(shape):
+        path = scipy.sparse.eye_array(whole_number(size, "Each size in shape", 1), k=1)
+        graph = scipy.sparse.kronsum(path + path.T, graph, format="csr")
+    graph.eliminate_zeros()
+    return graph
+
+
+def error_graph(
+    E: Any, adjacency: Any, on: str = "W", sigma: Any = None, epsilon: Any = None
+) -> Any:
+    """Reweigh a graph by how alike its neighbours' errors `E = X − W @ H` are.
+
+    `adjacency` joins samples (`on="W"`) or features (`on="H"`). Two entries of neighbours are joined
+    by `exp(−d²/σ²)` if their errors differ by `d < ε`, and an edge is multiplied by the mean of
+    those. `sigma` (default 2) and `epsilon` (default 4) are multiples of `1.4826 · median|E|`.
+    The result is a SciPy matrix, or under tracing a prepared one.
+    """
+    E, side = read_errors(E), side_of(on)
+    neighbours = read_graph(adjacency, E.shape, side)
+    graph: SparseMatrix = agreement(
+        neighbours, E if side == W_SIDE else E.T, *widths(error_scale(E), sigma, epsilon), 0.0
+    )[0]
+    return graph if is_traced(graph) else graph.to_scipy()

@@ -1,0 +1,79 @@
+"""NMF as a layer of an Equinox model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from .data.checks import read_key, whole_number
+from .fit import Fit, transform
+from .objectives.losses import FROBENIUS
+from .objectives.scale import Pin, pin_order
+from .objectives.terms import Objective
+
+__all__ = ["NMFLayer"]
+
+
+class NMFLayer(eqx.Module):
+    """Maps one non-negative example to its coefficients in a learnable dictionary.
+
+    The dictionary `H` is the absolute value of `weight`, with rows rescaled as `factorize` would,
+    so any Optax optimiser keeps it valid. The objective is not trained; to learn its numbers, pass
+    one to the call.
+
+    ```python
+    layer = NMFLayer.from_fit(jnmf.factorize(X, 10))
+    codes = jax.vmap(layer)(X)
+    ```
+    """
+
+    weight: Float[Array, "rank features"]
+    # Behind a function, the objective's numbers are out of reach of gradients and weight decay.
+    objective: Callable[[], Objective] = eqx.field(static=True)
+    order: int | None = eqx.field(static=True)
+
+    def __init__(
+        self,
+        features: int,
+        rank: int,
+        objective: Objective = FROBENIUS,
+        *,
+        key: Any,
+        normalize: str | None = "auto",
+    ) -> None:
+        shape = whole_number(rank, "rank", 1), whole_number(features, "features", 1)
+        # Squaring spreads the entries out, so that the components start less alike.
+        self.weight = jax.random.uniform(read_key(key), shape) ** 2 / features**0.5
+        self.objective = lambda: objective
+        self.order = pin_order(objective, normalize)
+
+    @classmethod
+    def from_fit(
+        cls, fit: Fit, objective: Objective = FROBENIUS, *, normalize: str | None = "auto"
+    ) -> "NMFLayer":
+        """Start from `fit.H`. Pass the `objective` and `normalize` of that fit."""
+        layer = cls(fit.H.shape[1], len(fit.H), objective, key=None, normalize=normalize)
+        return eqx.tree_at(lambda layer: layer.weight, layer, jnp.asarray(fit.H))
+
+    @property
+    def H(self) -> Float[Array, "rank features"]:
+        H = jnp.abs(self.weight)
+        return H if self.order is None else Pin(True, self.order).apply((H, H))[1]
+
+    def __call__(
+        self, x: Float[Array, " features"], objective: Objective | None = None, *, key: Any = None
+    ) -> Float[Array, " rank"]:
+        if jnp.shape(x) != self.weight.shape[1:]:
+            raise ValueError(
+                f"The layer takes one example of shape {self.weight.shape[1:]}, not {jnp.shape(x)}. "
+                "For a batch, use jax.vmap(layer)."
+            )
+        objective = self.objective() if objective is None else objective
+        # Earlier layers may give negative values, which is no fault where the loss can take them.
+        return transform(x[None], self.H, objective, allow_negative=objective.loss.takes_negative)[
+            0
+        ]

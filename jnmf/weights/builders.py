@@ -1,0 +1,174 @@
+"""Weights computed from the data. Each result can be passed as a loss's `weights=`."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+
+from ..data import SparseMatrix, Weights
+from ..data.checks import is_traced, non_negative, position, whole_number
+from ..data.stored import as_matrix, canonical, on_host
+from ..data.weighting import is_sparse, non_negative_matrix
+from ..objectives.losses import scalar
+from ..objectives.terms import W_SIDE, side_of
+
+# The inverse density of the loneliest sample is at most about 1 / this times the typical one.
+DENSITY_FLOOR = 0.01
+
+
+def observed(X: Any) -> Any:
+    """Weight one on the known entries: those that are not NaN and, if `X` is sparse, are stored."""
+    X = as_matrix(X, "X")
+    if scipy.sparse.issparse(X):
+        X = canonical(X)
+        return sparse(scipy.sparse.csr_array((~np.isnan(X.data), X.indices, X.indptr), X.shape))
+    if isinstance(X, SparseMatrix):
+        known = X.by_row.stored & ~jnp.isnan(X.values)
+        return Weights(entries=X.with_values(known.astype(X.dtype)))
+    return (X == X).astype(np.float32)
+
+
+def sparse(entries: Any, background: Any = 0) -> Weights:
+    """The weights stored in the sparse matrix `entries`, and `background` in all other cells."""
+    if not is_sparse(entries):
+        raise ValueError(
+            "entries must be a sparse matrix. Dense weights can be passed as they are."
+        )
+    background = scalar(background, "background")
+    absent = not is_traced(background) and background == 0
+    return Weights(
+        entries=non_negative_matrix(entries, "weights"), background=None if absent else background
+    )
+
+
+def uncertainty(u: Any) -> Any:
+    """`1 / u²` for a table `u` of measurement uncertainties. NaN or infinity gives weight zero."""
+    u = as_matrix(u, "u")
+    if is_sparse(u):
+        raise ValueError("u must be dense, since every entry needs an uncertainty.")
+    xp: Any = jnp if is_traced(u) else np
+    if xp is np and np.any(u <= 0):
+        index = np.argwhere(u <= 0)[0]
+        raise ValueError(
+            f"Uncertainties must be positive, but u{position(index)} is {u[tuple(index)]}. Use the "
+            "detection limit there, or NaN to ignore the entry."
+        )
+    return xp.where(xp.isnan(u), 0, (1 / xp.where(xp.isnan(u), 1, u)) ** 2)
+
+
+def variance(X: Any, per: str = "feature") -> np.ndarray:
+    """`Varᵢ / Σ Var`, `per` `"feature"` or `"sample"`."""
+    if per not in ("feature", "sample"):
+        raise ValueError(f'per must be "feature" or "sample", not {per!r}.')
+    X, axis = on_host(X), int(per == "sample")
+    if scipy.sparse.issparse(X):
+        spread = np.maximum((X * X).mean(axis=axis) - X.mean(axis=axis) ** 2, 0)
+    else:
+        spread = X.var(axis=axis)
+    return np.expand_dims(_shares(spread), axis)
+
+
+def tfidf(X: Any, background: float = 0.1) -> Any:
+    """Each entry's tf-idf, over the mean of those that are not zero, plus `background`.
+
+    Without the background, a fit could predict anything for the words that a document lacks.
+    """
+    from sklearn.feature_extraction.text import TfidfTransformer
+
+    X = on_host(X)
+    scores = scipy.sparse.csr_array(TfidfTransformer().fit_transform(X))
+    non_negative(scores.data, "X's tf-idf")
+    scores.eliminate_zeros()
+    scores.data = scores.data / (scores.data.mean() if scores.nnz else 1) + background
+    if scipy.sparse.issparse(X):
+        return sparse(scores, background)
+    return np.maximum(scores.toarray(), scalar(background, "background"))
+
+
+def local_variance(
+    X: Any, shape: tuple[int, ...] | None = None, window: int = 3, a: Any = None
+) -> np.ndarray:
+    """`1 / (1 + a·Var(window))`, which is low on noisy pixels.
+
+    Each row of `X` is an image of this `shape`; without one, `X` is a single image. `a` defaults to
+    one over the mean variance.
+    """
+    from scipy.ndimage import uniform_filter
+
+    X, window = on_host(X), whole_number(window, "window", 2)
+    if scipy.sparse.issparse(X):
+        raise ValueError("local_variance needs dense images. Pass X.toarray().")
+    if shape is not None and np.prod(shape) != X.shape[1]:
+        raise ValueError(f"An image of shape {shape} does not have X's {X.shape[1]} features.")
+    images = X[None] if shape is None else X.reshape(len(X), *shape)
+    mean, square = (
+        uniform_filter(p, window, axes=range(1, images.ndim)) for p in (images, images**2)
+    )
+    spread = np.maximum(square - mean**2, 0).reshape(X.shape)
+    return 1 / (1 + spread * (1 / (spread.mean() or 1) if a is None else scalar(a, "a")))
+
+
+def information_gain(X: Any, labels: Any) -> np.ndarray:
+    """`IGₜ / Σ IG` per feature: what a feature's being non-zero tells about the samples' `labels`."""
+    from scipy.special import entr
+
+    X, labels = on_host(X), np.asarray(labels)
+    if labels.shape != X.shape[:1]:
+        raise ValueError(
+            f"labels needs one entry for each of {X.shape[0]} samples, but has shape {labels.shape}."
+        )
+    classes = np.unique(labels, return_inverse=True)[1]
+    members = scipy.sparse.csr_array((np.ones(len(classes)), (classes, np.arange(len(classes)))))
+    present = scipy.sparse.csr_array(members @ (X != 0)).toarray()
+    sizes = members.sum(axis=1)[:, None]
+    joint = np.stack([present, sizes - present]) / len(classes)
+    gain = (
+        entr(sizes / len(classes)).sum()
+        + entr(joint.sum(axis=1)).sum(axis=0)
+        - entr(joint).sum(axis=(0, 1))
+    )
+    return _shares(np.where(gain > 1e-12, gain, 0))[None]
+
+
+def inverse_density(X: Any, neighbours: int = 30, bandwidth: Any = None) -> np.ndarray:
+    """`1 / (kde(xᵢ) + ε)` per sample, scaled to mean one, so that rare samples count for more.
+
+    The density is a Gaussian kernel sum over each sample's nearest `neighbours`. `bandwidth`
+    defaults to their mean distance.
+    """
+    from sklearn.neighbors import NearestNeighbors
+
+    X = on_host(X)
+    count = min(whole_number(neighbours, "neighbours", 1), X.shape[0] - 1)
+    distances = NearestNeighbors(n_neighbors=count).fit(X).kneighbors()[0]
+    width = (distances.mean() if bandwidth is None else scalar(bandwidth, "bandwidth")) or 1
+    density = np.exp(-((distances / width) ** 2) / 2).mean(axis=1)
+    weights = 1 / (density + DENSITY_FLOOR * (density.mean() or 1))
+    return (weights / weights.mean())[:, None]
+
+
+def neighbourhood(X: Any, adjacency: Any, on: str = "W", sigma: Any = None) -> np.ndarray:
+    """Each entry's mean affinity `exp(−d²/σ²)` to the same entry of its neighbours.
+
+    `adjacency` joins samples (`on="W"`) or features (`on="H"`), and `d` is the difference in value.
+    `sigma` defaults to the standard deviation of `X`. An entry with no neighbours gets one.
+    """
+    from .errors import agreement, read_graph
+
+    X = on_host(X)
+    if scipy.sparse.issparse(X):
+        raise ValueError(
+            "neighbourhood gives a weight to every entry, so needs a dense X. Pass X.toarray()."
+        )
+    side = side_of(on)
+    graph, sigma = (
+        read_graph(adjacency, X.shape, side),
+        (X.std() or 1) if sigma is None else scalar(sigma, "sigma"),
+    )
+    support = np.asarray(agreement(graph, X if side == W_SIDE else X.T, sigma, np.inf, 1.0)[1])
+    return support if side == W_SIDE else support.T
+
+
+def _shares(scores: np.ndarray) -> np.ndarray:
+    return scores / scores.sum() if scores.sum() > 0 else np.full(scores.shape, 1 / scores.size)

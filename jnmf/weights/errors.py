@@ -1,0 +1,134 @@
+"""What a residual says about each entry, and about each pair of neighbours."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from ..data import SparseMatrix, divide
+from ..data.checks import is_traced
+from ..data.layout import take
+from ..data.matrix import tile_cells
+from ..data.numerics import tiny
+from ..data.stored import as_matrix, as_stored
+from ..data.weighting import check_symmetric, is_sparse, non_negative_matrix
+from ..objectives.losses import scalar
+from ..objectives.terms import NAMES, W_SIDE, side_of
+
+MODES = ("robust", "emphasis")
+# The standard deviation of normal noise over its median absolute value.
+NORMAL_SPREAD = 1.4826
+# Default σ and ε, as multiples of the error scale. Two normal errors differ by about 1.4 of it.
+SIGMA, EPSILON = 2.0, 4.0
+MAX_EMPHASIS = 4.0
+
+
+def error_scale(errors: Array, counted: Any = True) -> Array:
+    """`1.4826 · median|E|` over the `counted` errors that are not zero, so it cannot collapse."""
+    sizes = jnp.where(counted & (jnp.abs(errors) > 0), jnp.abs(errors), jnp.inf)
+    half = (sizes < jnp.inf).sum(dtype=sizes.dtype) / 2
+
+    def narrow(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = jnp.sqrt(bounds[0]) * jnp.sqrt(bounds[1])
+        below = (sizes <= middle).sum(dtype=sizes.dtype) < half
+        return jnp.where(below, middle, bounds[0]), jnp.where(below, bounds[1], middle)
+
+    # Bisection finds the median to 0.03% in far less time than a sort, and on any device layout.
+    top = jnp.where(sizes < jnp.inf, sizes, tiny(sizes) ** 0.5).max()
+    return NORMAL_SPREAD * lax.fori_loop(0, 16, narrow, (top * 1e-8, top))[1]
+
+
+def read_graph(adjacency: Any, shape: tuple[int, ...], side: int) -> SparseMatrix:
+    if not is_sparse(adjacency):
+        if is_traced(adjacency):
+            raise ValueError(
+                "A traced adjacency must be sparse. Pass it through jnmf.prepare first."
+            )
+        adjacency = scipy.sparse.csr_array(np.asarray(as_matrix(adjacency, "adjacency")))
+    graph = non_negative_matrix(adjacency, "adjacency")
+    check_symmetric(graph, "adjacency")
+    if graph.shape[0] != shape[side]:
+        raise ValueError(
+            f'A graph on="{NAMES[side]}" needs {shape[side]} nodes, but the adjacency has shape {graph.shape}.'
+        )
+    assert isinstance(graph, SparseMatrix)
+    return graph
+
+
+@jax.jit
+def agreement(
+    graph: SparseMatrix, E: Array, sigma: Any, epsilon: Any, alone: Any
+) -> tuple[SparseMatrix, Array]:
+    """The error graph over the rows of `E`, and each entry's mean edge, or `alone` if it has none.
+
+    Two entries of neighbouring rows are joined by `exp(−d²/σ²)` if their difference `d` is below
+    `epsilon`. An edge between rows is the mean of those, times the edge in `graph`.
+    """
+    count, width = graph.values.shape
+    size = np.gcd(count, 1 << max((tile_cells() // (width * E.shape[1])).bit_length() - 1, 0))
+
+    def add_tile(support: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        rows, columns, edges = tile
+        gap = take(E, columns) - take(E, rows)[:, None]
+        joined = edges[..., None] * jnp.where(
+            jnp.abs(gap) < epsilon, jnp.exp(-((gap / sigma) ** 2)), 0
+        )
+        return support.at[rows].add(joined.sum(axis=1)), joined.mean(axis=2)
+
+    rows, values = graph.by_row.rows, graph.values.astype(E.dtype)
+    tiles = tuple(a.reshape(-1, size, *a.shape[1:]) for a in (rows, graph.by_row.columns, values))
+    support, edges = lax.scan(jax.checkpoint(add_tile), jnp.zeros_like(E), tiles)
+    degree = jnp.zeros(len(E), E.dtype).at[rows].add(values.sum(axis=1))
+    return graph.with_values(edges.reshape(count, width)), divide(support, degree[:, None], alone)
+
+
+def read_errors(E: Any) -> Array:
+    E = as_matrix(E, "E")
+    if is_sparse(E):
+        raise ValueError("The residual E must be dense. For sparse data, use jnmf.error_graph_nmf.")
+    errors = as_stored(E)
+    assert isinstance(errors, Array)
+    return errors
+
+
+def widths(scale: Array, sigma: Any, epsilon: Any) -> tuple[Any, Any]:
+    """σ and ε in the units of the data. They are given, or default, as multiples of `scale`."""
+    sigma, epsilon = SIGMA if sigma is None else sigma, EPSILON if epsilon is None else epsilon
+    return scalar(sigma, "sigma") * scale, scalar(epsilon, "epsilon") * scale
+
+
+def reweigh(scores: Array, mode: str) -> Array:
+    if mode not in MODES:
+        raise ValueError(f'mode must be "robust" or "emphasis", not {mode!r}.')
+    growth = 1 + (scores / 2) ** 2
+    return 1 / growth if mode == "robust" else jnp.minimum(growth, MAX_EMPHASIS)
+
+
+def from_errors(
+    E: Any,
+    mode: str = "robust",
+    adjacency: Any = None,
+    on: str = "W",
+    sigma: Any = None,
+    epsilon: Any = None,
+) -> Array:
+    """Weights from the residual `E = X − W @ H`, whose scale is `s = 1.4826 · median|E|`.
+
+    With the score `z = |E| / s`, `"robust"` gives `1 / (1 + (z/2)²)`, and `"emphasis"` the inverse,
+    up to 4. With an `adjacency`, `z` is multiplied by one minus the entry's mean edge in the error
+    graph: an error that the neighbours share is not an outlier. NaN gets weight zero.
+    """
+    E = read_errors(E)
+    scale = error_scale(E)
+    scores = jnp.abs(E) / scale
+    if adjacency is not None:
+        side = side_of(on)
+        graph = read_graph(adjacency, E.shape, side)
+        support = agreement(
+            graph, E if side == W_SIDE else E.T, *widths(scale, sigma, epsilon), 0.0
+        )[1]
+        scores *= 1 - (support if side == W_SIDE else support.T)
+    return jnp.where(jnp.isnan(E), 0, reweigh(scores, mode))

@@ -1,0 +1,92 @@
+"""Hiding part of the data from a fit, and scoring the fit on that part."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from ..data import SparseMatrix, Weights, as_weights, divide
+from ..data.checks import read_key
+from ..data.stored import as_matrix
+from ..data.weighting import is_sparse
+from ..objectives.losses import FROBENIUS
+from ..objectives.terms import Objective
+
+# Each group of rows in a block hold-out costs one Gram matrix.
+MAX_GROUPS = 10
+
+
+def holdout(
+    X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None
+) -> tuple[Weights, Weights]:
+    """Split `weights` (all ones by default) into those to fit on and those to test on.
+
+    Single entries are hidden, unless `X` is sparse and its zeros are real. Then blocks are: each
+    random group of rows loses a `fraction` of the columns, which needs no mask.
+    """
+    if not 0 < fraction < 1:
+        raise ValueError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
+    X, base = as_matrix(X, "X"), as_weights(weights) or Weights()
+    base.check(X.shape)
+    entries = base.entries
+    blocks = is_sparse(X) if entries is None else base.background is not None
+    return (_hide_blocks if blocks else _hide_entries)(
+        base, tuple(X.shape), fraction, read_key(key)
+    )
+
+
+@jax.jit(static_argnums=(1, 2))
+def _hide_entries(
+    base: Weights, shape: tuple[int, int], fraction: float, key: Array
+) -> tuple[Weights, Weights]:
+    entries = base.entries
+    listed = isinstance(entries, SparseMatrix)
+    values = (
+        jnp.ones(shape, jnp.float32)
+        if entries is None
+        else entries.values
+        if isinstance(entries, SparseMatrix)
+        else entries
+    )
+    hidden = jax.random.uniform(key, values.shape, jnp.float32) < fraction
+    train, test = (values * part for part in (~hidden, hidden))
+    if listed:
+        return replace(base, entries=entries.with_values(train)), replace(
+            base, entries=entries.with_values(test)
+        )  # type: ignore[union-attr]
+    return replace(base, entries=train), replace(base, entries=test)
+
+
+@jax.jit(static_argnums=(1, 2))
+def _hide_blocks(
+    base: Weights, shape: tuple[int, int], fraction: float, key: Array
+) -> tuple[Weights, Weights]:
+    groups = min(max(math.floor(1 / fraction), 2), MAX_GROUPS)
+    row_place, column_place = (
+        jax.random.permutation(k, size) / size
+        for k, size in zip(jax.random.split(key), shape, strict=True)
+    )
+    group = jnp.arange(groups)[:, None]
+    rows = jnp.floor(row_place[None] * groups) == group
+    hidden = (column_place[None] - group / groups) % 1 < fraction
+    lines = max(1 if part is None else len(part) for part in (base.rows, base.columns))
+
+    def times(own: Array | None, mask: Array) -> Array:
+        own = jnp.ones((lines, mask.shape[1]), jnp.float32) if own is None else own
+        return (own[:, None] * mask[None]).reshape(-1, mask.shape[1])
+
+    train, test = (
+        replace(base, rows=times(base.rows, rows), columns=times(base.columns, part))
+        for part in (~hidden, hidden)
+    )
+    return train, test
+
+
+def heldout_error(X: Any, fit: Any, test: Any, objective: Objective = FROBENIUS) -> Array:
+    """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts."""
+    only = Objective((objective.loss,)).with_weights(as_weights(test))
+    _, total, weight = only.evaluate(X, fit.W, fit.H)
+    return divide(total, weight, jnp.nan)

@@ -1,0 +1,1 @@
+"""Whole jobs: short programs over `factorize`."""

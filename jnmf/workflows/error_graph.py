@@ -1,0 +1,243 @@
+"""Weighted NMF with an error graph: fit, read the residual, reweigh, and fit again."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from .. import graphs
+from ..data import SparseMatrix, Stored, Weights, as_weights, bind, divide, dot, prepare
+from ..data.checks import is_traced, whole_number
+from ..data.layout import take_slots
+from ..data.sparse import Sparse, predictions
+from ..data.stored import as_matrix
+from ..data.weighting import is_sparse
+from ..fit import Fit, factorize
+from ..objectives.losses import frobenius, scalar
+from ..objectives.penalties import Graph
+from ..objectives.terms import H_SIDE, W_SIDE, Objective
+from ..solvers import MultiplicativeUpdates
+from ..weights.errors import agreement, error_scale, read_graph, reweigh, widths
+
+# Reweighting must begin before the fit has learnt the outliers, so the first steps are slow ones.
+WARM_UP, WARM_UP_STEPS = MultiplicativeUpdates(accelerate=False), 10
+STEPS_PER_ROUND = 3
+# On sparse data, an edge's mean over features is estimated from this many of them.
+SAMPLED = 256
+# Errors below this share of the data's size are rounding, and not outliers.
+SMALLEST_SCALE = 1e-4
+
+
+class ErrorGraphFit(Fit):
+    """A `Fit` that also carries what its last round was fitted with.
+
+    Attributes:
+        weights: The entry weights, for a loss's `weights=`; `None` if there were none.
+        graph: The error graph over samples, as a prepared sparse matrix, or `None`.
+        feature_graph: The same over features.
+        outliers: Each entry's error in robust standard deviations, discounted as far as its
+            neighbours share it. It is sparse if `X` is.
+        objective: What the last round minimised.
+    """
+
+    weights: Any
+    graph: SparseMatrix | None
+    feature_graph: SparseMatrix | None
+    outliers: Stored
+    objective: Objective
+
+
+class Setting(NamedTuple):
+    X: Stored
+    weights: Weights | None
+    graphs: tuple[SparseMatrix | None, SparseMatrix | None]
+    lam: Any
+    sigma: Any
+    epsilon: Any
+
+
+def error_graph_nmf(
+    X: Any,
+    rank: int,
+    key: Any = None,
+    *,
+    lam: Any = 0.1,
+    neighbours: Any = 5,
+    feature_neighbours: Any = None,
+    mode: str | None = "robust",
+    weights: Any = None,
+    sigma: Any = None,
+    epsilon: Any = None,
+    rounds: int = 20,
+    init: Any = "auto",
+    tol: Any = None,
+    max_steps: Any = None,
+) -> ErrorGraphFit:
+    """Factorize corrupted data: weigh entries by their errors, and smooth over an error graph.
+
+    Args:
+        lam: The graph's strength, without units: `λ = lam · mean(Ω) / mean degree`.
+        neighbours: An adjacency over the samples, or how many nearest samples to join. `None`
+            turns that graph off. Under `jit` or `vmap` over `X`, it must be an adjacency.
+        feature_neighbours: Likewise over the features, such as `jnmf.graphs.grid(image_shape)`.
+        mode: `"robust"` lowers the weight of large errors, `"emphasis"` raises it, and `None`
+            turns the weights off.
+        weights: Weights to multiply those by, such as `jnmf.weights.observed(X)`.
+        sigma, epsilon: As in `jnmf.graphs.error_graph`.
+        rounds: How often to reweigh.
+        key, init: The start, as in `factorize`.
+        tol, max_steps: For the last round, which runs until it converges.
+    """
+    X, base, lam = as_matrix(X, "X"), as_weights(weights), scalar(lam, "lam")
+    rounds = whole_number(rounds, "rounds", 1)
+    if mode is not None:
+        reweigh(np.zeros(()), mode)  # type: ignore[arg-type]
+    stored = prepare(X)
+    first = factorize(
+        stored,
+        rank,
+        frobenius(base),
+        solver=WARM_UP,
+        init=init,
+        key=key,
+        tol=0,
+        max_steps=WARM_UP_STEPS,
+    )
+    if (
+        base is not None
+        and not is_sparse(base.entries)
+        and base.entries is not None
+        and isinstance(stored, SparseMatrix)
+    ):
+        stored = stored.todense()
+    found = (
+        _neighbours(stored, base, neighbours, W_SIDE),
+        _neighbours(stored, base, feature_neighbours, H_SIDE),
+    )
+    setting = Setting(stored, base, found, lam, sigma, epsilon)
+    pair, (objective, *extras) = _rounds(setting, (first.W, first.H), rounds, mode)
+    fit = factorize(stored, rank, objective, init=pair, tol=tol, max_steps=max_steps)
+    fit = replace(fit, steps=fit.steps)
+    return ErrorGraphFit(
+        *(getattr(fit, name) for name in Fit.__dataclass_fields__), *extras, objective
+    )
+
+
+def _neighbours(X: Stored, weights: Weights | None, given: Any, side: int) -> SparseMatrix | None:
+    if given is None:
+        return None
+    if isinstance(given, int | np.integer):
+        if is_traced((X, weights)):
+            raise ValueError(
+                "Neighbours cannot be searched in traced data. Pass an adjacency, such as jnmf.graphs.knn(X)."
+            )
+        with jax.ensure_compile_time_eval():
+            known = _known(X, weights)  # hidden entries must not choose the neighbours
+        points = known.to_scipy() if isinstance(known, SparseMatrix) else np.asarray(known)
+        if X.shape[side] == 1:
+            return None
+        given = graphs.knn(points if side == W_SIDE else points.T, min(given, X.shape[side] - 1))
+    return read_graph(given, X.shape, side)
+
+
+def _known(X: Stored, weights: Weights | None) -> Stored:
+    return _entries(X, weights)[0]
+
+
+def _entries(X: Stored, weights: Weights | None) -> tuple[Stored, Array]:
+    """The entries that can be reweighed, zero where they are hidden, and their given weights."""
+    matrix: Any = bind(X, weights)
+    if not isinstance(X, SparseMatrix):
+        return matrix.values, jnp.ones_like(X) if weights is None else matrix.weights
+    assert isinstance(matrix, Sparse)
+    part, listed = matrix.parts[-1], weights is not None and weights.entries is not None
+    owner: Any = weights.entries if listed and matrix.background is None else X  # type: ignore[union-attr]
+    return owner.with_values(part.values), part.chunks.stored.astype(
+        X.dtype
+    ) if part.weights is None else part.weights
+
+
+@jax.jit(static_argnums=(2, 3))
+def _rounds(setting: Setting, pair: tuple[Array, Array], rounds: int, mode: str | None) -> Any:
+    def refit(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
+        objective = _read_residual(setting, pair, mode)[0]
+        fit = factorize(
+            setting.X, len(pair[1]), objective, init=pair, tol=0, max_steps=STEPS_PER_ROUND
+        )
+        return fit.W, fit.H
+
+    pair = lax.fori_loop(1, rounds, refit, pair)
+    return pair, _read_residual(setting, pair, mode)
+
+
+def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None) -> Any:
+    """The next objective, with the weights, graphs and outlier scores that it is made of."""
+    W, H = lax.stop_gradient(pair)
+    known, given = _entries(setting.X, setting.weights)
+    listed = isinstance(known, SparseMatrix)
+    values = known.values if isinstance(known, SparseMatrix) else known
+    fitted = (
+        predictions(known.by_row, W, H.T)
+        if isinstance(known, SparseMatrix)
+        else dot("nk,km->nm", W, H)
+    )
+    E = jnp.where(given > 0, values - fitted, 0)
+    # Zeros are left out of the scale: where they are most entries, their errors are tiny.
+    scale = jnp.maximum(error_scale(E, values != 0), SMALLEST_SCALE * values.max())
+    scores, edges = jnp.abs(E) / scale, []
+    for side, graph in enumerate(setting.graphs):
+        if graph is not None:
+            lines = (
+                _sampled_errors(setting, (W.T, H), side) if listed else E if side == W_SIDE else E.T
+            )
+            graph, support = agreement(
+                graph, lines, *widths(scale, setting.sigma, setting.epsilon), 0.0
+            )
+            if side == W_SIDE and not listed:
+                scores *= 1 - support
+        edges.append(graph)
+
+    weights: Any = setting.weights
+    if mode is not None:
+        weights = _times(setting, known, given, reweigh(scores, mode))
+    objective = frobenius(weights)
+    mean = bind(setting.X, as_weights(weights)).row_weights().mean() / known.shape[1]
+    for side, graph in enumerate(edges):
+        if graph is not None:
+            strength = setting.lam * divide(mean * graph.shape[0], graph.values.sum())
+            if side == H_SIDE:  # rows of H have unit length, so this term needs the data's units
+                strength *= (W * W).sum() / len(H)
+            objective += Objective((Graph((side,), strength, graph, True),))
+    return (
+        objective,
+        weights,
+        *edges,
+        known.with_values(scores) if isinstance(known, SparseMatrix) else scores,
+    )
+
+
+def _times(setting: Setting, known: Stored, given: Array, factors: Array) -> Any:
+    """The given weights times `factors`. Unstored zeros keep the weight that they have."""
+    if not isinstance(known, SparseMatrix):
+        return given * factors
+    base = setting.weights or Weights()
+    if base.entries is None:
+        return replace(
+            base, entries=known.with_values(factors), background=jnp.ones((), factors.dtype)
+        )
+    assert isinstance(base.entries, SparseMatrix)
+    own = take_slots(factors, known.by_row.find(base.entries.by_row), 1)
+    return replace(base, entries=base.entries.with_values(base.entries.values * own))
+
+
+def _sampled_errors(setting: Setting, pair: tuple[Array, Array], side: int) -> Array:
+    """The residual of each node at evenly spaced places along the other axis."""
+    X = bind(setting.X, setting.weights)
+    X, F, G = (X, *pair) if side == W_SIDE else (X.T, *pair[::-1])
+    places = np.unique(np.linspace(0, X.shape[1] - 1, SAMPLED).round().astype(int))
+    pick = jax.nn.one_hot(places, X.shape[1], dtype=F.dtype)
+    errors = X.unweighted().project(pick) - dot("ks,kn->sn", G[:, places], F)
+    return jnp.where(X.project_weights(pick) > 0, errors, 0).T

@@ -1,0 +1,106 @@
+"""Learning an objective's hyperparameters by gradient descent on held-out error."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from ..data import prepare
+from ..data.checks import non_negative, whole_number
+from ..fit import Fit, Implicit, factorize
+from ..objectives.terms import Objective
+from ..weights import heldout_error
+from ..weights import holdout as split
+
+# Adam on logarithms: a step changes each value by up to about 30%.
+LEARNING_RATE = 0.25
+# Each step starts from the last one's factors, so a little polishing at a time is enough.
+ADJOINT = Implicit(tol=1e-4, max_steps=500, max_iterations=300)
+
+
+class Tuned(NamedTuple):
+    """The best `params` seen, their `fit` to all the data, and the held-out error at each step."""
+
+    params: dict[str, np.ndarray]
+    fit: Fit
+    errors: np.ndarray
+
+
+def tune(
+    X: Any,
+    rank: int,
+    make_objective: Callable[..., Objective],
+    params: dict[str, Any],
+    *,
+    holdout: float = 0.1,
+    steps: int = 40,
+    optimizer: Any = None,
+    key: Any = None,
+    **options: Any,
+) -> Tuned:
+    """Minimise the held-out error of `factorize(X, rank, make_objective(**params))` over `params`.
+
+    Args:
+        params: Positive starting values by name, numbers or arrays. Their logarithms are learnt.
+        holdout: The fraction of the entries that is hidden from the fits, to score them on.
+        steps: How many fits to try.
+        optimizer: An Optax optimiser. The default is Adam.
+        key: Chooses the hidden entries, and a random start if there is one.
+        options: Passed on to `factorize`.
+    """
+    import optax  # slow to import
+
+    start = {name: non_negative(value, name) for name, value in params.items()}
+    if not start or not all(np.all(value > 0) for value in start.values()):
+        raise ValueError(
+            "params needs at least one value, and all must be positive: their logarithms are learnt."
+        )
+    steps, optimizer = whole_number(steps, "steps", 1), optimizer or optax.adam(LEARNING_RATE)
+    adjoint = options.pop("adjoint", ADJOINT)
+
+    def weights(objective: Objective) -> Any:
+        return split(X, holdout, key, objective.loss.weights)
+
+    first = make_objective(**start)
+    # The test weights stay as they were at the start, or learning could shrink the yardstick.
+    train, test = weights(first)
+    fit = factorize(X, rank, first.with_weights(train), key=key, **options)
+    options.pop("init", None)
+
+    def log_error(logs: Any, X: Any, test: Any, pair: Any) -> tuple[Array, Any]:
+        objective = make_objective(**jax.tree.map(jnp.exp, logs))
+        fit = factorize(
+            X,
+            rank,
+            objective.with_weights(weights(objective)[0]),
+            init=pair,
+            adjoint=adjoint,
+            **options,
+        )
+        return jnp.log(heldout_error(X, fit, test, first)), (fit.W, fit.H)
+
+    @jax.jit
+    def step(logs: Any, state: Any, X: Any, test: Any, pair: Any) -> Any:
+        (value, pair), slope = jax.value_and_grad(log_error, has_aux=True)(logs, X, test, pair)
+        updates, state = optimizer.update(slope, state, logs)
+        return optax.apply_updates(logs, updates), state, pair, jnp.exp(value)
+
+    logs, data, pair = jax.tree.map(jnp.log, start), prepare(X), (fit.W, fit.H)
+    state, tried, errors = optimizer.init(logs), [], np.empty(steps)
+    for i in range(steps):
+        following, state, pair, errors[i] = step(logs, state, data, test, pair)
+        tried.append(logs)
+        if errors[i] <= np.nanmin(errors[: i + 1], initial=np.inf):
+            best_pair = pair
+        logs = following
+    if np.isnan(errors).all():
+        raise ValueError(
+            "The held-out error is NaN at every step. Check the objective, and that X has entries to hide."
+        )
+    best = {name: np.exp(np.asarray(log)) for name, log in tried[np.nanargmin(errors)].items()}
+    return Tuned(
+        best, factorize(X, rank, make_objective(**best), init=best_pair, **options), errors
+    )
