@@ -25,6 +25,18 @@ def put(array: np.ndarray, ours: bool = False) -> Array:
         return jax.device_put(array, may_alias=ours).block_until_ready()
 
 
+def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """`array` in `dtype`. What overflows is reported later, with its position."""
+    with np.errstate(over="ignore"):
+        cast = np.asarray(array, dtype)
+    if array.dtype.itemsize > dtype.itemsize and not cast.any() and array.any():
+        raise ValueError(
+            f"Every entry is too small for {dtype}: the largest is {array.max():.1e}. Rescale the "
+            "data, or use float64 with JAX's x64 mode."
+        )
+    return cast
+
+
 def readable(array: Any) -> Any:
     """A free NumPy view of an array on the CPU, since each eager JAX operation must be compiled."""
     if isinstance(array, Array) and (
@@ -78,8 +90,9 @@ def non_negative(value: Any, name: str) -> Any:
 def all_non_negative(tree: Any) -> Any:
     """What `non_negative` could not check: whether the traced numbers in `tree` are valid."""
     valid = True
-    for leaf in filter(is_traced, jax.tree.leaves(tree)):
-        valid &= ((leaf >= 0) & (leaf < np.inf)).all()
+    for leaf in jax.tree.leaves(tree):
+        if is_traced(leaf) and leaf.dtype.kind == "f":
+            valid &= ((leaf >= 0) & (leaf < np.inf)).all()
     return valid
 
 

@@ -38,9 +38,9 @@ class Dense(Matrix):
     def unweighted(self) -> Self:
         return replace(self, weights=None, offset=None)
 
-    def shifted(self, offset: PerRow) -> Self:
-        assert not self.flipped
-        return replace(self, offset=offset[:, None])
+    def shifted(self, offset: PerRow | None) -> Self:
+        assert offset is None or not self.flipped
+        return replace(self, offset=None if offset is None else offset[:, None])
 
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         def rows(start: Array, size: int) -> Block:
@@ -50,9 +50,7 @@ class Dense(Matrix):
         return reduce_tiles(rows, F, G, sums, self.flipped)
 
     def project(self, G: Factor) -> Factor:
-        if self.weighted or self.offset is not None:
-            return super().project(G)
-        return self._times(G, self.values)
+        return super().project(G) if self.weighted else self._times(G, self.values)
 
     def project_weights(self, G: Factor) -> Factor:
         return super().project_weights(G) if self.weights is None else self._times(G, self.weights)

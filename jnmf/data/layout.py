@@ -14,7 +14,7 @@ import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .checks import put
+from .checks import narrowed, put
 
 Slots = Float[Array, "chunks width"]
 
@@ -121,7 +121,7 @@ class SparseMatrix(eqx.Module):
 def lay_out(matrix: Any, dtype: np.dtype) -> SparseMatrix:
     """The layout of a CSR matrix with sorted indices and no duplicates."""
     by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1])
-    values = _spread(matrix.data, stored, 0, dtype)
+    values = _spread(narrowed(matrix.data, dtype), stored, 0, dtype)
     slots = np.arange(stored.size, dtype=np.int32)[stored.ravel()]
     turned = scipy.sparse.csr_array((slots, matrix.indices, matrix.indptr), matrix.shape).tocsc()
     del slots
@@ -154,8 +154,7 @@ def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int) -> tuple[Chunks,
 
 def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtype) -> Array:
     padded = np.full(stored.shape, padding, dtype)
-    with np.errstate(over="ignore"):  # reported, with its position, by the check of the entries
-        padded[stored] = values
+    padded[stored] = values
     return put(padded, ours=True)
 
 

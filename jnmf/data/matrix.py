@@ -58,7 +58,7 @@ class Matrix(eqx.Module):
     def unweighted(self) -> Self: ...
 
     @abc.abstractmethod
-    def shifted(self, offset: PerRow) -> Self:
+    def shifted(self, offset: PerRow | None) -> Self:
         """A matrix whose `reduce` adds `offset` to each row of both `X` and `Y`."""
 
     @abc.abstractmethod
@@ -69,10 +69,10 @@ class Matrix(eqx.Module):
         """A plain sum over all rows, accurate even where it is far smaller than its terms."""
         return self.reduce(F, G, request)[0].sum()
 
-    def apply(self, request: Sum) -> Array:
+    def apply(self, request: Sum, shifted: bool = False) -> Array:
         """A sum that does not depend on `Y`."""
-        n, m = self.shape
-        return self.reduce(jnp.zeros((1, n), self.dtype), jnp.zeros((1, m), self.dtype), request)[0]
+        (n, m), X = self.shape, self if shifted else self.shifted(None)
+        return X.reduce(jnp.zeros((1, n), self.dtype), jnp.zeros((1, m), self.dtype), request)[0]
 
     def project(self, G: Factor) -> Factor:
         """`G (Ω∘X)ᵀ`."""

@@ -81,8 +81,9 @@ class Sparse(Matrix):
         parts, turned = ((Entries(*side[-1][:2]),) for side in (self.parts, self.turned))
         return type(self)(parts, turned, ones(self.size, self.dtype), self.size)
 
-    def shifted(self, offset: PerRow) -> Self:
-        return replace(self, offset=Outer(offset[None], ones(self.size, self.dtype).columns))
+    def shifted(self, offset: PerRow | None) -> Self:
+        across = ones(self.size, self.dtype).columns
+        return replace(self, offset=None if offset is None else Outer(offset[None], across))
 
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         structured = self.offset is None and all(s.degree is not None for s in sums)
@@ -93,7 +94,7 @@ class Sparse(Matrix):
         return tuple(sum(totals, start) for start, *totals in zip(zeros, *stored, strict=True))
 
     def row_sums(self, fn: Callable[[Array], Array]) -> PerRow:
-        if self.weighted or self.offset is not None:
+        if self.weighted:
             return super().row_sums(fn)
         (chunks, values, _, _), zero = self.parts[0], fn(jnp.zeros((), self.dtype))
         start = jnp.full(self.size[0], zero * self.size[1])

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from .checks import as_real, float_type, is_traced, put, require_memory
+from .checks import as_real, float_type, is_traced, narrowed, put, require_memory
 from .layout import SparseMatrix, lay_out
 
 Stored = Array | SparseMatrix
@@ -65,8 +65,7 @@ def as_stored(X: Any, densify: bool = True) -> Stored:
         if not densify or X.nnz < enough * cells:
             return lay_out(X, dtype)
         X = X.toarray()
-    with np.errstate(over="ignore"):  # reported, with its position, by the check of the entries
-        return put(np.asarray(X, dtype))
+    return put(narrowed(X, dtype))
 
 
 def canonical(X: Any) -> scipy.sparse.csr_array:

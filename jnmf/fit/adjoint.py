@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..data.numerics import epsilon, root
-from ..objectives.problem import ROUNDING, SIDES, Problem
+from ..objectives.problem import ROUNDING, SIDES
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers import default_solver
 from .loop import Run, advance, begin, resume
@@ -109,12 +109,18 @@ def _tangents(rule: Rule, inputs: Inputs, pair: Pair, moving: list[Any]) -> tupl
         W, H = polished[W_SIDE], polished[H_SIDE] if rule.sides == SIDES else point[1]
         at = problem.feasible[W_SIDE].enter(W), problem.feasible[H_SIDE].enter(H)
         gradients = tuple(problem.half(side, at).gradient(at[side]) for side in rule.sides)
-        return at, gradients, problem.X.reduce(*at, problem.loss.entries)[0].sum() + problem.penalty(at)
+        return (
+            at,
+            gradients,
+            problem.X.reduce(*at, problem.loss.entries)[0].sum() + problem.penalty(at),
+        )
 
     # The objective is level in the factors, so its own change needs no solve.
     direct, forces, value = _pushforward(conditions, (inputs, pair[H_SIDE]), moving)
     limit = rule.adjoint.max_iterations
-    changes = sensitivity(inputs.problem(rule.order), polished, rule.sides, forces, kkt, doubt, limit)
+    changes = sensitivity(
+        inputs.problem(rule.order), polished, rule.sides, forces, kkt, doubt, limit
+    )
     moved = dict(zip(rule.sides, changes, strict=True))
     return (direct[W_SIDE] + moved[W_SIDE], direct[H_SIDE] + moved.get(H_SIDE, 0)), value
 

@@ -5,28 +5,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from ..data import SparseMatrix, check_entries
+from ..data import check_entries
 from ..data.checks import all_non_negative, as_real, is_traced, whole_number
 from ..objectives.custom import CustomLoss, CustomPenalty
 from ..objectives.losses import FROBENIUS, scalar
 from ..objectives.problem import SIDES
-from ..objectives.scale import pin_order
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
-from ..solvers import Solver, check_solver
+from ..solvers import Solver
 from . import solve
 from .adjoint import Implicit, Rule, Unrolled, constant, like, solution
-from .arguments import read_factor, read_fixed, read_problem, read_start
-from .loop import State
-from .result import MAX_STEPS, Fit, Status
-from .solve import ROW_LIMIT, Controls, Inputs, Plan
+from .arguments import read_factor, read_problem, read_steps
+from .job import Job
+from .result import Fit, Status
+from .solve import ROW_LIMIT, Controls, Inputs
 
 IMPLICIT = Implicit()
 UNROLLED_STEPS = 100
-
-_fit = jax.jit(solve.fit, static_argnums=0)
 
 
 def factorize(
@@ -68,27 +64,27 @@ def factorize(
     Raises:
         ValueError: For bad input. Traced input that is bad sets `fit.status` instead.
     """
-    rank = whole_number(rank, "rank", 1)
-    stored, objective, shapes = read_problem(X, rank, objective, allow_negative)
-    solver = check_solver(solver, objective)
-    inputs = Inputs(stored, objective, read_fixed(fixed, shapes, objective))
-    unrolled = _unrolled_steps(adjoint, solver, max_steps)
-    tol = scalar(objective.loss.tol if tol is None else tol, "tol")
-    order = pin_order(objective, normalize)
-    name, start = read_start(init, key, shapes, solve.signature(solver, order, objective))
-    valid = objective.valid() & all_non_negative(
-        (inputs.fixed, None if name or isinstance(start, State) else start)
+    job = Job.of(
+        X,
+        rank,
+        objective,
+        solver=solver,
+        init=init,
+        key=key,
+        normalize=normalize,
+        fixed=fixed,
+        tol=tol,
+        max_steps=max_steps,
+        allow_negative=allow_negative,
     )
-    valid &= check_entries(stored, objective.loss.weights, allow_negative)
-    steps = _steps(solver.max_steps if max_steps is None else max_steps)
-    controls = Controls(start, tol.astype(shapes.dtype), steps, valid)
-    plan = Plan(rank, solver, name, order, unrolled)
     if isinstance(adjoint, Unrolled):
-        fit, _ = _fit(plan, inputs, controls)
+        fit = _unrolled(job, max_steps).run()
+    elif isinstance(adjoint, Implicit):
+        fit = constant(job).run()
+        if is_traced(job.inputs):
+            fit = _differentiable(Rule(adjoint, job.plan.order, SIDES), job.inputs, fit)
     else:
-        fit = _accurate(*_fit(plan, *constant((inputs, controls))), constant(inputs))
-        if is_traced(inputs):
-            fit = _differentiable(Rule(adjoint, order, SIDES), inputs, fit)
+        raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
     custom = [term.name for term in objective.terms if isinstance(term, CustomLoss | CustomPenalty)]
     if custom and fit.status is Status.INVALID_INPUT:
         raise ValueError(
@@ -99,24 +95,14 @@ def factorize(
     return fit
 
 
-def _unrolled_steps(adjoint: Any, solver: Solver, max_steps: Any) -> int | None:
-    if isinstance(adjoint, Implicit):
-        return None
-    if not isinstance(adjoint, Unrolled):
-        raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
-    if not solver.unrolls:
+def _unrolled(job: Job, max_steps: Any) -> Job:
+    if not job.plan.solver.unrolls:
         raise ValueError(
-            f"{type(solver).__name__} cannot be unrolled, as its half-steps have no fixed length. "
-            "Use HALS(), or adjoint=Implicit()."
+            f"{type(job.plan.solver).__name__} cannot be unrolled, as its half-steps have no fixed "
+            "length. Use HALS(), or adjoint=Implicit()."
         )
-    return whole_number(UNROLLED_STEPS if max_steps is None else max_steps, "max_steps", 0)
-
-
-def _accurate(fit: Fit, rough: Array, inputs: Inputs) -> Fit:
-    if not isinstance(inputs.X, SparseMatrix) or not (is_traced(rough) or rough):
-        return fit
-    value, loss, _ = inputs.objective.evaluate(inputs.X, fit.W, fit.H)
-    return replace(fit, value=value, loss=loss)
+    steps = whole_number(UNROLLED_STEPS if max_steps is None else max_steps, "max_steps", 0)
+    return replace(job, plan=replace(job.plan, unrolled=steps))
 
 
 @jax.jit(static_argnums=0)
@@ -166,17 +152,11 @@ def transform(
     checked = check_entries(stored, objective.loss.weights, allow_negative)
     valid = objective.valid() & all_non_negative(H)
     tol = scalar(objective.loss.row_tol if tol is None else tol, "tol").astype(shapes.dtype)
-    controls = Controls(None, tol, _steps(ROW_LIMIT if max_steps is None else max_steps), valid)
+    controls = Controls(None, tol, read_steps(ROW_LIMIT if max_steps is None else max_steps), valid)
     screen = is_traced(checked)
     return _transform(
         Inputs(stored, Objective(kept), (None, None)), H, controls, screen and not allow_negative
     )
-
-
-def _steps(max_steps: Any) -> Any:
-    if is_traced(max_steps):
-        return jnp.minimum(max_steps, MAX_STEPS).astype(jnp.int32)
-    return np.int32(min(whole_number(max_steps, "max_steps", 0), MAX_STEPS))
 
 
 @jax.jit(static_argnums=3)

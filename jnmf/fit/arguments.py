@@ -6,11 +6,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..data import Stored, as_stored
-from ..data.checks import as_real, float_type, is_traced, non_negative, read_key, require_memory
+from ..data.checks import (
+    as_real,
+    float_type,
+    is_traced,
+    non_negative,
+    read_key,
+    require_memory,
+    whole_number,
+)
 from ..data.stored import as_matrix, stored_bytes
 from ..objectives.feasible import Fixed
 from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
-from .result import Fit
+from .result import MAX_STEPS, Fit
 from .starts import OVERSAMPLING, STARTS
 
 # Arrays the size of the factors that are alive at once, as measured on the default solvers.
@@ -71,6 +79,12 @@ def read_start(init: Any, key: Any, shapes: Shapes, signature: Any) -> tuple[str
         read_factor(F, f"init's {NAMES[side]}", shapes.of(side), shapes.dtype)
         for side, F in enumerate(init)
     )
+
+
+def read_steps(max_steps: Any) -> Any:
+    if is_traced(max_steps):
+        return jnp.minimum(max_steps, MAX_STEPS).astype(jnp.int32)
+    return np.int32(min(whole_number(max_steps, "max_steps", 0), MAX_STEPS))
 
 
 def read_fixed(

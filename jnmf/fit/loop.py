@@ -53,7 +53,7 @@ class Run(NamedTuple):
     """A state, its scored anchor, and the `best` pair: the one that would be returned now.
 
     While `offered`, the next check takes no steps, and measures `offer` instead. That replaces
-    `best` if its value is no higher and its residual is at most `offer.kkt`.
+    `best` if it scores no higher than `offer.value` and `offer.kkt`. `opening` is the first value seen.
     """
 
     state: State
@@ -61,6 +61,7 @@ class Run(NamedTuple):
     best: Scored
     offer: Scored
     offered: Array
+    opening: Array
     checked: Array
     diverged: Array
 
@@ -101,7 +102,9 @@ def resume(state: State) -> Run:
     """A run first measures its anchor, since the data or the objective may have changed."""
     unknown = jnp.full((), jnp.inf, state.setbacks.dtype)
     anchor = Scored(state.anchor, unknown, unknown, unknown)
-    return Run(state, anchor, anchor, anchor, jnp.array(True), jnp.int32(-1), jnp.array(False))
+    return Run(
+        state, anchor, anchor, anchor, jnp.array(True), unknown, jnp.int32(-1), jnp.array(False)
+    )
 
 
 def advance(problem: Problem, solver: Solver, run: Run, tol: Array, end: Array) -> Run:
@@ -150,7 +153,9 @@ def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any
     # Each setback widens the allowance, so that a luckily low value cannot block the way.
     allowance = (1 + state.setbacks) * problem.noise(rival.value)
     finite = jnp.isfinite(scored.value)
-    good = finite & (scored.value <= rival.value + allowance)
+    good = finite & (
+        scored.value <= jnp.where(run.offered, run.offer.value, rival.value) + allowance
+    )
     good = first | (good & (~run.offered | (scored.kkt <= run.offer.kkt)))
     best = choose(good, scored, rival)
 
@@ -175,4 +180,13 @@ def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any
     )
     diverged = ~finite & (first | (hopeless & ~run.offered))
     checked = jnp.where(current, steps, -1)
-    return Run(state, anchor, best, run.offer, jnp.array(False), checked, diverged)
+    return Run(
+        state,
+        anchor,
+        best,
+        run.offer,
+        jnp.array(False),
+        jnp.where(first, scored.value, run.opening),
+        checked,
+        diverged,
+    )

@@ -59,7 +59,9 @@ def sensitivity(
 
     _, hessian = jax.linearize(gradients, *(pair[side] for side in sides))
     diagonals = [_diagonal(problem, pair, side) for side in sides]
-    movable = [(problem.feasible[side].mask(pair[side]) > 0) & (diagonals[side] > 0) for side in sides]
+    movable = [
+        (problem.feasible[side].mask(pair[side]) > 0) & (diagonals[side] > 0) for side in sides
+    ]
     pin = _gauge(problem) if H_SIDE in sides else None
 
     def restrict(changes: Factors) -> Factors:

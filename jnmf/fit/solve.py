@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..data import Factor, SparseMatrix, Stored
@@ -37,12 +38,16 @@ class Inputs(NamedTuple):
 
 
 class Controls(NamedTuple):
-    """How it is solved. `start` is a key, a pair `(W, H)` or a state."""
+    """How it is solved. `start` is a key, a pair `(W, H)` or a state.
+
+    At step number `pause` it returns, without the work that ends a fit.
+    """
 
     start: Any
     tol: Any
     max_steps: Any
     valid: Any
+    pause: Any = np.int32(MAX_STEPS)
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,7 @@ class Plan:
     solver: Solver
     init: str | None
     order: int | None
-    unrolled: int | None
+    unrolled: int | None = None
 
 
 def signature(solver: Solver, order: int | None, objective: Objective) -> Any:
@@ -64,11 +69,15 @@ def signature(solver: Solver, order: int | None, objective: Objective) -> Any:
     return type(solver), solver.accelerate, order, objective.simplex_sides
 
 
+def first_pair(problem: Problem, plan: Plan, key: Any) -> Pair:
+    assert plan.init is not None
+    return named_start(problem, plan.init, plan.rank, key, plan.solver.needs_positive_start)
+
+
 def initial_state(problem: Problem, plan: Plan, inputs: Inputs, start: Any) -> State:
     kind = signature(plan.solver, plan.order, inputs.objective)
     if plan.init is not None:
-        pair = named_start(problem, plan.init, plan.rank, start, plan.solver.needs_positive_start)
-        return begin(problem, plan.solver, pair, kind)
+        return begin(problem, plan.solver, first_pair(problem, plan, start), kind)
     if not isinstance(start, State):
         return begin(problem, plan.solver, (start[0].T, start[1]), kind)
 
@@ -92,23 +101,30 @@ def solve_W(
 
 
 def _converge(
-    problem: Problem, plan: Plan, objective: Objective, run: Run, tol: Array, end: Array
+    problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls
 ) -> Run:
     """Step to the tolerance, solve for `W` as `transform` does, and see that the tolerance holds."""
+    allowed = jnp.where(controls.valid, controls.max_steps, 0)
+    tol, end = controls.tol, jnp.minimum(run.state.steps + allowed, MAX_STEPS)
+    pause = jnp.where(controls.pause < end, controls.pause, MAX_STEPS + 1)
     row_tol = problem.loss.row_tol * jnp.minimum(tol / problem.loss.tol, 1)
     warm = not problem.half(W_SIDE, run.best.pair).separable
 
     def attempt(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
         run, solved_at, tries = carry
-        run = advance(problem, plan.solver, run, tol, end)
+        run = advance(problem, plan.solver, run, tol, jnp.minimum(end, pause))
         steps, (_, H) = run.state.steps, run.best.pair
-        solving = (tol > 0) & (steps > solved_at) & ~run.diverged
+        solving = (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
         W = solve_W(problem, objective, run.best.pair, row_tol, solving * ROW_LIMIT, warm)
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
         # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
         last_word = (run.best.kkt <= tol) & ((steps >= end) | (tries >= RETRIES))
-        offer = run.offer._replace(pair=(W, H), kkt=jnp.where(last_word, tol, jnp.inf))
+        # It may be worse within the tolerance, but never worse than the start.
+        highest = jnp.minimum(run.best.value + tol**2 * jnp.abs(run.best.loss), run.opening)
+        offer = run.offer._replace(
+            pair=(W, H), value=highest, kkt=jnp.where(last_word, tol, jnp.inf)
+        )
         return run._replace(offer=offer, offered=solving), steps, tries + 1
 
     start = (run, jnp.int32(-1), jnp.int32(0))
@@ -120,7 +136,7 @@ def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit
     loss = problem.X.total(W, H, problem.loss.entries) if recount else run.best.loss
     value = loss + problem.penalty((W, H))
     collapsed = ~((W.sum(axis=1) > 0) & (H.sum(axis=1) > 0)).any()
-    invalid = ~controls.valid | ~jnp.isfinite(run.anchor.value)
+    invalid = ~controls.valid | ~jnp.isfinite(run.opening)
     status = jnp.where(run.best.kkt <= controls.tol, Status.CONVERGED, Status.MAX_STEPS)
     status = jnp.where(collapsed & (problem.sizes[W_SIDE].mass.sum() > 0), Status.COLLAPSED, status)
     status = jnp.where(run.diverged | ~jnp.isfinite(value), Status.DIVERGED, status)
@@ -136,10 +152,7 @@ def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
     problem = inputs.problem(plan.order)
     run = resume(initial_state(problem, plan, inputs, controls.start))
     if plan.unrolled is None:
-        end = jnp.minimum(
-            run.state.steps + jnp.where(controls.valid, controls.max_steps, 0), MAX_STEPS
-        )
-        run = _converge(problem, plan, inputs.objective, run, controls.tol, end)
+        run = _converge(problem, plan, inputs.objective, run, controls)
     else:
         run = unroll(problem, plan.solver, run, plan.unrolled)
     # On sparse data a recount rarely helps, and is worth compiling only when it does.

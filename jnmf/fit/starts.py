@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from ..data import Factor, Matrix, divide, dot, gram
@@ -18,9 +19,17 @@ OVERSAMPLING = 10
 SETTLED, MAX_POWER_STEPS = 1e-2, 8
 
 
+def _in_use(problem: Problem, rank: int) -> Any:
+    """Components up to the last one that is not switched off, by fixing its row of `H` at zero."""
+    fixed = problem.feasible[H_SIDE].fixed
+    if fixed is None:
+        return np.ones((rank, 1), bool)
+    return lax.cummax((fixed.free + fixed.values).sum(axis=1, keepdims=True), reverse=True) > 0
+
+
 def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     """The larger non-negative part of each singular pair (Boutsidis and Gallopoulos 2008)."""
-    U, values, V = leading_svd(problem.X.unweighted(), rank)
+    U, values, V = leading_svd(problem.X.unweighted(), rank, _in_use(problem, rank).sum())
 
     # The vectors have unit length, so the negative part is what the positive part leaves.
     a, b = ((jnp.maximum(F, 0) ** 2).sum(axis=1, keepdims=True) for F in (U, V))
@@ -33,10 +42,14 @@ def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     return size * balance * u, jnp.where(size * balance > 0, divide(size, balance) * v, spare)
 
 
-def leading_svd(X: Matrix, rank: int) -> tuple[Factor, Array, Factor]:
-    """A randomised SVD from products alone. Vectors are rows; those past the rank of `X` are zero."""
+def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]:
+    """A randomised SVD from products alone. Vectors are rows; those past the rank of `X` are zero.
+
+    The first `used` of them are what a call with that `rank` would give.
+    """
     n, m = X.shape
     width = rank + OVERSAMPLING
+    place = np.arange(width)[:, None]
 
     def orthonormal(B: Factor) -> tuple[Factor, Array, Array]:
         squares, turn = _eigh(gram(B))
@@ -48,11 +61,15 @@ def leading_svd(X: Matrix, rank: int) -> tuple[Factor, Array, Factor]:
         V, before, *_ = carry
         U, _, _ = orthonormal(X.project(V))
         V, values, turn = orthonormal(X.T.project(U))
-        moving = (values - before)[:rank].sum() > SETTLED * values[1:rank].sum()
+        moving = ((values - before - SETTLED * values * (place > 0)) * (place < used)).sum() > 0
         return V, values, turn, U, moving
 
     blank = (jnp.zeros(shape, X.dtype) for shape in [(width, 1), (width, width), (width, n)])
-    start = (_scatter((width, m), X.dtype) / m**0.5, *blank, jnp.array(True))
+    start = (
+        _scatter((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5,
+        *blank,
+        jnp.array(True),
+    )
     # A bounded loop, since `Unrolled` differentiates it.
     V, values, turn, U, _ = lax.fori_loop(
         0,
@@ -118,7 +135,7 @@ def spa(problem: Problem, rank: int, key: Any) -> Pair:
 
     blank = jnp.zeros((rank, m), X.dtype)
     H = lax.fori_loop(0, rank, pick, (blank, blank, X.row_sums(jnp.square) * shrink**2))[0]
-    W = even_start(problem.half(W_SIDE, (blank, H)))
+    W = even_start(problem.half(W_SIDE, (blank, H * _in_use(problem, rank))))
     balance = root(divide(_lengths(W), _lengths(H), 1))
     return divide(W, balance), H * balance
 
@@ -133,15 +150,16 @@ STARTS: dict[str, Callable[[Problem, int, Any], Pair]] = {
 
 def named_start(problem: Problem, name: str, rank: int, key: Any, positive: bool) -> Pair:
     W, H = STARTS[name](problem, rank, key)
+    used = _in_use(problem, rank)
     # Where zero is only a trap, and not a pole, the start that is asked for by name keeps its zeros.
     if name != "random":
         if not (problem.loss.barrier or (positive and name != "nndsvd")):
-            return W, H
+            return W * used, H
         W, H = (_filled(F) for F in (W, H))
     seen = [size.mass[None] > 0 for size in problem.sizes]
-    return jnp.where(seen[W_SIDE], W, 0), jnp.where(seen[H_SIDE], H, 0)
+    return jnp.where(seen[W_SIDE] & used, W, 0), jnp.where(seen[H_SIDE], H, 0)
 
 
 def _filled(F: Factor) -> Factor:
     means = F.mean(axis=1, keepdims=True)
-    return jnp.maximum(F, jnp.where(means > 0, means, 1e-3 * F.mean()))
+    return jnp.maximum(F, jnp.where(means > 0, means, 1e-3 * means[0, 0]))

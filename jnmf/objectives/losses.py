@@ -143,7 +143,7 @@ class BetaDivergence(Divergence):
         return quotient(x, y) * self.push(x, y)
 
     def size(self, X: Matrix) -> Size:
-        return Size(X.apply(Sum(lambda x, y: x * self.push(x, x))))
+        return Size(X.apply(Sum(lambda x, y: x * self.push(x, x)), shifted=True))
 
     def powers(self) -> tuple[Any, Any]:
         return jnp.maximum(self.beta - 1, 0), jnp.maximum(2 - self.beta, 0)

@@ -8,7 +8,7 @@ from jax import Array
 
 from ..data import Factor, Matrix, Sum, divide, dot, gram
 from ..data.matrix import PerRow
-from ..data.numerics import root
+from ..data.numerics import epsilon, root
 
 if TYPE_CHECKING:
     from .losses import Divergence
@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 # A fit closer than this share of the data's own size counts as exact.
 EXACT = 1e-6
+# Curvature is taken to be at least this share of the loss's typical one.
+FLATTEST = 0.1
+# A step is short if it bends the loss by less than this many rounding errors.
+SHORT = 100
 
 
 class Size(NamedTuple):
@@ -25,7 +29,7 @@ class Size(NamedTuple):
     least: Any = 0.0
 
     def total(self) -> "Size":
-        return Size(self.mass.sum(), jnp.sum(self.least))
+        return Size(self.mass.sum(), jnp.sum(self.least, dtype=self.mass.dtype))
 
     def misfit(self, loss: Array) -> Array:
         """What a stationarity residual is measured against."""
@@ -46,7 +50,7 @@ class Partial:
         return self.X.reduce(F, self.G, self.loss.entries)[0]
 
     def gradient(self, F: Factor) -> Factor:
-        return self.X.reduce(F, self.G, Sum(self.loss.derivative, self.G, self._degree(1)))[0]
+        return self.X.reduce(F, self.G, self._derivatives())[0]
 
     def curvature(self, F: Factor) -> Factor:
         """The Hessian's diagonal, made positive where the loss is flat or concave."""
@@ -57,11 +61,12 @@ class Partial:
         (local,) = self.X.reduce(F, self.G, Sum(convex, self.G**2, self._degree(2)))
         energy = self.X.row_sums(jnp.square)
         typical = divide(self.size.mass, energy, divide(self.size.mass.sum(), energy.sum(), 1))
-        return jnp.where(local > 0, local, typical[None] * self.X.project_weights(self.G**2))
+        return jnp.maximum(local, FLATTEST * typical[None] * self.X.project_weights(self.G**2))
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         """The values, the gradient, and the curvature by which stationarity is judged."""
-        return self.values(F), self.gradient(F), self.curvature(F)
+        values, gradient = self._values_and_gradient(F)
+        return values, gradient, self.curvature(F)
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         """`push` and `pull`, whose difference is the gradient, and the curvature of `survey`."""
@@ -69,9 +74,23 @@ class Partial:
 
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         """How far the loss at `F + change` lies above its tangent, and the size of the terms."""
-        before = self.values(F)
-        excess = self.values(F + change) - before - (gradient * change).sum(axis=0)
-        return excess, jnp.abs(before) + self.size.mass
+        before, (after, steeper) = self.values(F), self._values_and_gradient(F + change)
+        excess, size = (
+            after - before - (gradient * change).sum(axis=0),
+            jnp.abs(before) + self.size.mass,
+        )
+        # Values cancel long before gradients do, and a step that short is as good as quadratic.
+        short = jnp.abs(excess) < SHORT * epsilon(F) * size
+        bent = ((steeper - gradient) * change).sum(axis=0) / 2
+        return jnp.where(short, bent, excess), jnp.where(
+            short, root(jnp.abs(bent)) * root(size), size
+        )
+
+    def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
+        return self.X.reduce(F, self.G, self.loss.entries, self._derivatives())
+
+    def _derivatives(self) -> Sum:
+        return Sum(self.loss.derivative, self.G, self._degree(1))
 
 
 @dataclass(frozen=True)
@@ -130,6 +149,13 @@ class Squares(Partial):
 
     def gradient(self, F: Factor) -> Factor:
         return super().gradient(F) if self.X.weighted else self.hessian_times(F) - self.cross
+
+    def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
+        return (
+            super()._values_and_gradient(F)
+            if self.X.weighted
+            else (self.values(F), self.gradient(F))
+        )
 
     def curvature(self, F: Factor) -> Factor:
         return self.diagonal

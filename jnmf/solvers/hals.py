@@ -36,7 +36,7 @@ class HALS(Solver):
 
     @property
     def max_steps(self) -> int:
-        return 2_000 if self.accelerate else 10_000
+        return 5_000 if self.accelerate else 20_000
 
     def refusal(self, objective: Objective) -> str | None:
         if not objective.loss.squared:

@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-# Chosen on images, spectra, text and counts. Above the ceiling, alternating steps start to swing.
+# Chosen on images, spectra, text and counts. With a higher ceiling, early steps start to swing.
 FIRST, GROWTH, CUT, CEILING = 0.5, 1.15, 0.83, 0.9
+# Stiff problems need more, so while all goes well the ceiling creeps up to this.
+HIGHEST = 0.99
 
 
 class Momentum(NamedTuple):
@@ -27,5 +29,5 @@ class Momentum(NamedTuple):
 
     def after_check(self, rose: Array) -> "Momentum":
         """Restarts do not catch every swing, so a rise in the objective lowers the ceiling."""
-        recovered = jnp.minimum(self.ceiling + (1 - self.ceiling) / 8, CEILING)
+        recovered = self.ceiling + (HIGHEST - self.ceiling) / 16
         return self._replace(ceiling=jnp.where(rose, self.ceiling * 0.7, recovered))

@@ -22,9 +22,10 @@ from ..objectives.terms import H_SIDE, W_SIDE, Objective
 from ..solvers import MultiplicativeUpdates
 from ..weights.errors import agreement, error_scale, read_graph, reweigh, widths
 
-# Reweighting must begin before the fit has learnt the outliers, so the first steps are slow ones.
+# Reweighting must begin before the fit has learnt the outliers. An SVD start already holds them,
+# and HALS learns them in a few steps, so the rounds start at random and take gentler steps.
 WARM_UP, WARM_UP_STEPS = MultiplicativeUpdates(accelerate=False), 10
-STEPS_PER_ROUND = 3
+SOLVER, STEPS_PER_ROUND = MultiplicativeUpdates(), 5
 # On sparse data, an edge's mean over features is estimated from this many of them.
 SAMPLED = 256
 # Errors below this share of the data's size are rounding, and not outliers.
@@ -32,14 +33,13 @@ SMALLEST_SCALE = 1e-4
 
 
 class ErrorGraphFit(Fit):
-    """A `Fit` that also carries what its last round was fitted with.
+    """A `Fit` of the last round, which also carries what that round was fitted with.
 
     Attributes:
         weights: The entry weights, for a loss's `weights=`; `None` if there were none.
         graph: The error graph over samples, as a prepared sparse matrix, or `None`.
         feature_graph: The same over features.
-        outliers: Each entry's error in robust standard deviations, discounted as far as its
-            neighbours share it. It is sparse if `X` is.
+        outliers: Each entry's error in robust standard deviations. It is sparse if `X` is.
         objective: What the last round minimised.
     """
 
@@ -72,7 +72,7 @@ def error_graph_nmf(
     sigma: Any = None,
     epsilon: Any = None,
     rounds: int = 20,
-    init: Any = "auto",
+    init: Any = "random",
     tol: Any = None,
     max_steps: Any = None,
 ) -> ErrorGraphFit:
@@ -120,7 +120,6 @@ def error_graph_nmf(
     setting = Setting(stored, base, found, lam, sigma, epsilon)
     pair, (objective, *extras) = _rounds(setting, (first.W, first.H), rounds, mode)
     fit = factorize(stored, rank, objective, init=pair, tol=tol, max_steps=max_steps)
-    fit = replace(fit, steps=fit.steps)
     return ErrorGraphFit(
         *(getattr(fit, name) for name in Fit.__dataclass_fields__), *extras, objective
     )
@@ -135,16 +134,12 @@ def _neighbours(X: Stored, weights: Weights | None, given: Any, side: int) -> Sp
                 "Neighbours cannot be searched in traced data. Pass an adjacency, such as jnmf.graphs.knn(X)."
             )
         with jax.ensure_compile_time_eval():
-            known = _known(X, weights)  # hidden entries must not choose the neighbours
+            known = _entries(X, weights)[0]  # hidden entries must not choose the neighbours
         points = known.to_scipy() if isinstance(known, SparseMatrix) else np.asarray(known)
         if X.shape[side] == 1:
             return None
         given = graphs.knn(points if side == W_SIDE else points.T, min(given, X.shape[side] - 1))
     return read_graph(given, X.shape, side)
-
-
-def _known(X: Stored, weights: Weights | None) -> Stored:
-    return _entries(X, weights)[0]
 
 
 def _entries(X: Stored, weights: Weights | None) -> tuple[Stored, Array]:
@@ -165,7 +160,13 @@ def _rounds(setting: Setting, pair: tuple[Array, Array], rounds: int, mode: str 
     def refit(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         objective = _read_residual(setting, pair, mode)[0]
         fit = factorize(
-            setting.X, len(pair[1]), objective, init=pair, tol=0, max_steps=STEPS_PER_ROUND
+            setting.X,
+            len(pair[1]),
+            objective,
+            solver=SOLVER,
+            init=pair,
+            tol=0,
+            max_steps=STEPS_PER_ROUND,
         )
         return fit.W, fit.H
 
@@ -193,11 +194,7 @@ def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None
             lines = (
                 _sampled_errors(setting, (W.T, H), side) if listed else E if side == W_SIDE else E.T
             )
-            graph, support = agreement(
-                graph, lines, *widths(scale, setting.sigma, setting.epsilon), 0.0
-            )
-            if side == W_SIDE and not listed:
-                scores *= 1 - support
+            graph, _ = agreement(graph, lines, *widths(scale, setting.sigma, setting.epsilon), 0.0)
         edges.append(graph)
 
     weights: Any = setting.weights

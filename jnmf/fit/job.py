@@ -1,0 +1,100 @@
+"""A fit that has been checked but not run. It is a pytree, so that jobs can be batched."""
+
+from dataclasses import replace
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from ..data import SparseMatrix, check_entries
+from ..data.checks import all_non_negative, is_traced, whole_number
+from ..objectives.losses import scalar
+from ..objectives.scale import pin_order
+from ..objectives.terms import Objective
+from ..solvers import Solver, check_solver
+from . import solve
+from .arguments import read_fixed, read_problem, read_start, read_steps
+from .loop import State
+from .result import Fit
+from .solve import Controls, Inputs, Plan
+
+
+class Job(eqx.Module):
+    plan: Plan = eqx.field(static=True)
+    inputs: Inputs
+    controls: Controls
+
+    @classmethod
+    def of(
+        cls,
+        X: Any,
+        rank: int,
+        objective: Objective,
+        *,
+        solver: Solver | None = None,
+        init: Any = "auto",
+        key: Any = None,
+        normalize: str | None = "auto",
+        fixed: Any = None,
+        tol: Any = None,
+        max_steps: Any = None,
+        allow_negative: bool = False,
+        entries_checked: bool = False,
+    ) -> "Job":
+        """From the arguments of `factorize`."""
+        rank = whole_number(rank, "rank", 1)
+        stored, objective, shapes = read_problem(X, rank, objective, allow_negative)
+        solver = check_solver(solver, objective)
+        inputs = Inputs(stored, objective, read_fixed(fixed, shapes, objective))
+        order = pin_order(objective, normalize)
+        name, start = read_start(init, key, shapes, solve.signature(solver, order, objective))
+        tol = scalar(objective.loss.tol if tol is None else tol, "tol").astype(shapes.dtype)
+        steps = read_steps(solver.max_steps if max_steps is None else max_steps)
+        given = None if name or isinstance(start, State) else start
+        valid = objective.valid() & all_non_negative((inputs.fixed, given))
+        if not entries_checked:
+            valid &= check_entries(stored, objective.loss.weights, allow_negative)
+        controls = Controls(start, tol, steps, valid if is_traced(valid) else np.bool_(valid))
+        return cls(Plan(rank, solver, name, order), inputs, controls)
+
+    def run(self) -> Fit:
+        fit, rough = _run(self)
+        if not isinstance(self.inputs.X, SparseMatrix) or not (is_traced(rough) or rough):
+            return fit
+        value, loss, _ = self.inputs.objective.evaluate(self.inputs.X, fit.W, fit.H)
+        return replace(fit, value=value, loss=loss)
+
+    def first_pair(self) -> tuple[Array, Array]:
+        """The `(W, H)` that its start stands for. Jobs that differ only in penalties can share it."""
+        return self.controls.start if self.plan.init is None else _first_pair(self)
+
+    def starting_from(self, start: Any) -> "Job":
+        """The same job, from a pair or from a fit's state."""
+        return Job(replace(self.plan, init=None), self.inputs, self.controls._replace(start=start))
+
+    def begun(self) -> "Job":
+        """The same job, from a state. Begun and paused jobs then share one program."""
+        return self.starting_from(_begin(self))
+
+    def pausing(self, step: int) -> "Job":
+        """A job that, if it is not done by step number `step`, returns there to be continued."""
+        return replace(self, controls=self.controls._replace(pause=np.int32(step)))
+
+
+@jax.jit
+def _run(job: Job) -> tuple[Fit, Array]:
+    return solve.fit(job.plan, job.inputs, job.controls)
+
+
+@jax.jit
+def _first_pair(job: Job) -> tuple[Array, Array]:
+    W, H = solve.first_pair(job.inputs.problem(job.plan.order), job.plan, job.controls.start)
+    return W.T, H
+
+
+@jax.jit
+def _begin(job: Job) -> State:
+    problem = job.inputs.problem(job.plan.order)
+    return solve.initial_state(problem, job.plan, job.inputs, job.controls.start)

@@ -1,0 +1,87 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jnmf
+from jnmf.data import VANISHES, Sum, as_weights, bind, matrix, sparse
+from tests.helpers import start
+
+SHAPE = (150, 70)
+RNG = np.random.default_rng(0)
+X = RNG.uniform(1, 2, SHAPE) * (RNG.random(SHAPE) < RNG.random((SHAPE[0], 1)) ** 2)
+ROWS, COLUMNS = RNG.random(SHAPE[0]), RNG.random(SHAPE[1])
+LISTED = RNG.random(SHAPE) < 0.2
+VALUES = RNG.integers(0, 3, SHAPE).astype(float)
+ENTRIES = scipy.sparse.csr_array((VALUES[LISTED], LISTED.nonzero()), shape=SHAPE)
+
+WEIGHTS = {
+    "none": (lambda: None, np.ones(SHAPE)),
+    "dense": (lambda: VALUES, VALUES),
+    "vectors": (lambda: (ROWS, COLUMNS), np.outer(ROWS, COLUMNS)),
+    "one row": (lambda: COLUMNS[None], np.ones(SHAPE) * COLUMNS),
+    "sparse": (lambda: ENTRIES, VALUES * LISTED),
+    "background": (lambda: jnmf.weights.sparse(ENTRIES, 0.3), np.where(LISTED, VALUES, 0.3)),
+}
+
+
+@pytest.mark.parametrize("storage", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("form", WEIGHTS)
+def test_every_sum_equals_numpy_in_both_orientations(x64, monkeypatch, storage, form):
+    for module in (matrix, sparse):  # several tiles, and a last one that overlaps
+        monkeypatch.setattr(module, "tile_cells", lambda m=module: 3000 if m is matrix else 2**14)
+    given, weights = WEIGHTS[form]
+    W, H = start(SHAPE)
+
+    @jax.jit
+    def sums(X, given):
+        def of(A, F, G):
+            general = A.reduce(F, G, Sum(lambda x, y: jnp.sqrt(x + y), G))
+            structured = A.reduce(
+                F,
+                G,
+                Sum(lambda x, y: x / y, G, VANISHES),
+                Sum(lambda x, y: 2 * y - x, G, 1),
+                Sum(lambda x, y: (x - y) ** 2, None, 2),
+            )
+            return *general, *structured, A.project(G), A.project_weights(G), A.row_sums(jnp.cos)
+
+        A = bind(X, given)
+        return of(A, W.T, H), of(A.T, H, W.T)
+
+    found = sums(jnmf.prepare(storage(X)), as_weights(given()))
+    for results, x, y, w, G in zip(
+        found, (X, X.T), (W @ H, H.T @ W.T), (weights, weights.T), (H, W.T), strict=True
+    ):
+        expected = [G @ (w * terms).T for terms in (np.sqrt(x + y), x / y, 2 * y - x)]
+        expected += [
+            (w * (x - y) ** 2).sum(axis=1),
+            G @ (w * x).T,
+            G @ w.T,
+            (w * np.cos(x)).sum(axis=1),
+        ]
+        for result, value in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, value, rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("density", [0, 0.01, 0.3, 1])
+def test_the_layout_keeps_every_entry(density):
+    A = scipy.sparse.random_array((90, 130), density=density, rng=1, dtype=np.float32)
+    prepared = jnmf.prepare(A)
+    np.testing.assert_array_equal(prepared.to_scipy().toarray(), A.toarray())
+    np.testing.assert_array_equal(prepared.todense(), A.toarray())
+
+
+def test_similar_matrices_share_a_layout_size():
+    a, b = (
+        jnmf.prepare(scipy.sparse.random_array((300, 200), density=d, rng=0))
+        for d in (0.0400, 0.0402)
+    )
+    assert jax.tree.map(np.shape, a) == jax.tree.map(np.shape, b)
+
+
+@pytest.mark.parametrize(("density", "dense"), [(0.02, False), (0.3, True)])
+def test_sparse_input_is_made_dense_only_when_nearly_full(density, dense):
+    A = scipy.sparse.random_array((300, 200), density=density, rng=0)
+    assert isinstance(jnmf.data.as_stored(A), jax.Array) == dense

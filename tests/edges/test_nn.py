@@ -1,0 +1,37 @@
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jnmf
+from tests.helpers import RANK, distance, matched, noisy, planted
+
+
+def test_a_layer_from_a_fit_gives_the_fits_coefficients():
+    objective = jnmf.kl() + jnmf.l1(0.1, "W")
+    fit = jnmf.factorize(noisy(), RANK, objective)
+    layer = jnmf.nn.NMFLayer.from_fit(fit, objective)
+    assert distance(jax.vmap(layer)(noisy()), fit.W) < 1e-3
+    assert [leaf.shape for leaf in jax.tree.leaves(layer)] == [(RANK, 20)]
+    with pytest.raises(ValueError, match="vmap"):
+        layer(noisy())
+
+
+def test_training_recovers_a_dictionary_and_keeps_it_valid():
+    W, H = planted()
+    X, layer, optimizer = W @ H, jnmf.nn.NMFLayer(20, RANK, key=0), optax.adam(0.02)
+
+    @eqx.filter_jit
+    def step(layer, state):
+        slope = eqx.filter_grad(lambda layer: ((jax.vmap(layer)(X) @ layer.H - X) ** 2).sum())(
+            layer
+        )
+        updates, state = optimizer.update(slope, state)
+        return eqx.apply_updates(layer, updates), state
+
+    state = optimizer.init(layer)
+    for _ in range(200):
+        layer, state = step(layer, state)
+    assert layer.H.min() >= 0 and matched(layer.H, H).min() > 0.99
+    np.testing.assert_allclose(np.linalg.norm(layer.H, axis=1), 1, rtol=1e-5)
