@@ -21,6 +21,8 @@ from .objectives.penalties import (
 from .objectives.terms import Objective
 from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
 from .workflows.error_graph import error_graph_nmf
+from .workflows.stability import consensus, select_rank
+from .workflows.sweeps import sweep
 from .workflows.tuning import tune
 
 __all__ = [
@@ -53,12 +55,15 @@ __all__ = [
     "simplex",
     "transform",
     "tune",
+    "sweep",
+    "consensus",
+    "select_rank",
     "weighted_graph",
     "weights",
 ]
 
 # The edges are imported on first use, as they bring in other libraries.
-_MODULES = ("nn",)
+_MODULES = ("nn", "plot")
 
 
 def __getattr__(name: str) -> Any:

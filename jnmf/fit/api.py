@@ -9,7 +9,6 @@ from jax import Array
 
 from ..data import check_entries
 from ..data.checks import all_non_negative, as_real, is_traced, whole_number
-from ..objectives.custom import CustomLoss, CustomPenalty
 from ..objectives.losses import FROBENIUS, scalar
 from ..objectives.problem import SIDES
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
@@ -85,7 +84,7 @@ def factorize(
             fit = _differentiable(Rule(adjoint, job.plan.order, SIDES), job.inputs, fit)
     else:
         raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
-    custom = [term.name for term in objective.terms if isinstance(term, CustomLoss | CustomPenalty)]
+    custom = [term.name for term in objective.terms if term.is_custom]
     if custom and fit.status is Status.INVALID_INPUT:
         raise ValueError(
             f"The objective is NaN or infinite at the start. Check that {' and '.join(custom)} "

@@ -1,5 +1,6 @@
 """Terms made from users' own functions."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
@@ -15,12 +16,12 @@ from ..data.checks import all_non_negative
 from ..data.numerics import at_least, epsilon
 from .losses import scalar
 from .partial import Size
-from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, Shapes, side_of
+from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, Shapes, Term, side_of
 
 
 @dataclass(frozen=True)
 class Program:
-    """A traced function. Two are equal if they come from one function and read the same."""
+    """A traced function. Two are equal if they come from the same code and read the same."""
 
     source: Any
     text: str
@@ -58,7 +59,11 @@ class Function(eqx.Module):
                 f"{[a.shape for a in arguments]} it returns {getattr(result, 'shape', result)}. "
                 "A penalty should end in a sum, and a loss should work entry by entry."
             )
-        program = Program(self.rest, str(closed.jaxpr), closed.jaxpr)
+        source = (
+            self.rest[0],
+            tuple(getattr(leaf and leaf.value, "__code__", None) for leaf in self.rest[1]),
+        )
+        program = Program((source, _inner_constants(closed.jaxpr)), str(closed.jaxpr), closed.jaxpr)
         return Function(list(closed.consts), None, self.name, program)
 
     def __call__(self, *arguments: Array) -> Any:
@@ -85,17 +90,37 @@ class _Identity:
         return hash(type(self.value))
 
 
-class CustomPenalty(Penalty):
+def _inner_constants(jaxpr: Any) -> tuple[int, ...]:
+    """Identifies the arrays that nested functions hold, which a program's text does not show."""
+    found: list[int] = []
+    for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
+        if hasattr(inner, "eqns"):
+            found += [*map(id, getattr(inner, "consts", ())), *_inner_constants(inner)]
+    return tuple(found)
+
+
+class Custom(Term):
+    fn: eqx.AbstractVar[Function]
+
+    is_custom: ClassVar[bool] = True
+
+    @property
+    def name(self) -> str:
+        return self.fn.name
+
+    @property
+    def source(self) -> str:
+        text = "" if self.fn.program is None else self.fn.program.text
+        return re.sub(r"0x[0-9a-f]+", "", text)  # without addresses, which differ from run to run
+
+
+class CustomPenalty(Custom, Penalty):
     strength: Array
     fn: Function
 
     majorises: ClassVar[bool] = False
     separable: ClassVar[bool] = False
     holds_scale: ClassVar[bool] = True
-
-    @property
-    def name(self) -> str:
-        return self.fn.name
 
     def value(self, pair: Pair) -> Array:
         return self.strength * self.fn(*(pair[s].T if s == W_SIDE else pair[s] for s in self.sides))
@@ -116,15 +141,11 @@ class CustomPenalty(Penalty):
         return all_non_negative(self.strength)
 
 
-class CustomLoss(Loss):
+class CustomLoss(Custom, Loss):
     fn: Function
 
     tol: ClassVar[float] = 1e-2
     takes_negative: ClassVar[bool] = True
-
-    @property
-    def name(self) -> str:
-        return self.fn.name
 
     def _positive(self, x: Array, y: Array) -> Array:
         # A logarithm or a ratio is fine in a loss: predictions are kept off zero.
@@ -166,7 +187,9 @@ def penalty(fn: Callable[..., Any], strength: Any = 1.0, on: str | None = None) 
     ```
     """
     sides = (W_SIDE, H_SIDE) if on is None else (side_of(on),)
-    return Objective((CustomPenalty(sides, scalar(strength, "strength"), Function.of(fn)),))
+    return Objective(
+        (CustomPenalty(sides=sides, strength=scalar(strength, "strength"), fn=Function.of(fn)),)
+    )
 
 
 def loss(fn: Callable[[Array, Array], Any], weights: Any = None) -> Objective:

@@ -30,6 +30,10 @@ class Entrywise(OneSided):
     def tied_to_rows(self) -> bool:
         return self.sides == (W_SIDE,) and self.strength.ndim == 2 and len(self.strength) > 1
 
+    @property
+    def ignores_dead_components(self) -> bool:
+        return self.strength.ndim == 0
+
     def strengths(self) -> Array:
         full = jnp.atleast_2d(self.strength)
         return full.T if self.sides == (W_SIDE,) else full

@@ -42,9 +42,21 @@ def side_of(on: Any) -> int:
 class Term(eqx.Module):
     """One summand of an objective. Its numbers are array leaves, so they can be traced."""
 
+    is_custom: ClassVar[bool] = False
+
+    @property
+    def ignores_dead_components(self) -> bool:
+        """Whether components that are all zero leave it as it would be without them."""
+        return True
+
     @property
     def name(self) -> str:
         return type(self).__name__
+
+    @property
+    def source(self) -> str:
+        """For a user's function that has been traced, what it computes."""
+        return ""
 
     @property
     def tied_to_rows(self) -> bool:
@@ -158,6 +170,10 @@ class Penalty(Term):
     @abc.abstractmethod
     def model(self, pair: Pair, side: int) -> Model: ...
 
+    @property
+    def ignores_dead_components(self) -> bool:
+        return self.majorises
+
     def constant_when_pinned(self) -> bool:
         return False
 
@@ -166,6 +182,10 @@ class Simplex(Term):
     """Each row of a factor sums to one."""
 
     side: int = eqx.field(static=True)
+
+    @property
+    def ignores_dead_components(self) -> bool:
+        return self.side == H_SIDE
 
 
 class Objective(eqx.Module):
@@ -232,6 +252,14 @@ class Objective(eqx.Module):
     @property
     def simplex_sides(self) -> frozenset[int]:
         return frozenset(term.side for term in self.terms if isinstance(term, Simplex))
+
+    @property
+    def has_functions(self) -> bool:
+        return any(term.is_custom for term in self.terms)
+
+    @property
+    def ignores_dead_components(self) -> bool:
+        return all(term.ignores_dead_components for term in self.terms)
 
     def with_weights(self, weights: Weights | None) -> "Objective":
         """The same objective with other weights on its loss."""

@@ -39,6 +39,11 @@ class Solver(eqx.Module):
     def max_steps(self) -> int:
         """The default limit on steps."""
 
+    @property
+    def ignores_dead_components(self) -> bool:
+        """Whether components that are held at zero leave its steps as they would be without them."""
+        return True
+
     @abc.abstractmethod
     def refusal(self, objective: Objective) -> str | None:
         """Why it cannot minimise `objective`, if it cannot."""

@@ -54,6 +54,10 @@ class ProjectedGradient(Solver):
     def max_steps(self) -> int:
         return 10_000 if self.accelerate else 50_000
 
+    @property
+    def ignores_dead_components(self) -> bool:
+        return self.optimizer is None  # an optimiser's units are means over all components
+
     def refusal(self, objective: Objective) -> str | None:
         return None
 

@@ -1,6 +1,12 @@
-"""Running many jobs as vmapped batches."""
+"""Running many jobs at once: as vmapped batches on an accelerator, and on threads on a CPU.
 
-from collections.abc import Iterable, Iterator
+On a CPU a batch is slower than a loop at every size measured, as its products are no faster and
+each branch becomes a copy. Threads there fill the parts of a step that use only one core.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,8 +19,6 @@ from ..fit.arguments import FACTOR_COPIES
 from ..fit.job import Job
 from ..fit.result import CHECKS
 
-# A CPU gains from a batch only while its members' factors and tiles stay in cache.
-CPU_BATCH_BYTES = 2**21
 MAX_BATCH = 256
 # Where the first batch pauses. Later ones pause once most members have been seen to finish.
 FIRST_PAUSE, PAUSE_QUANTILE = 100, 0.75
@@ -30,9 +34,36 @@ def batch_size(
     ) * itemsize
     # Paused members wait with their state, so each may be there twice.
     size = memory // (2 * FACTOR_COPIES * factors + 3 * tile + 3 * extra)
-    if jax.default_backend() == "cpu":
-        size = min(size, CPU_BATCH_BYTES // (FACTOR_COPIES * factors + tile))
-    return int(np.clip(size, 1, MAX_BATCH))
+    return int(np.clip(size, 1, MAX_BATCH if vectorised() else (os.cpu_count() or 1) + 1))
+
+
+def vectorised() -> bool:
+    return jax.default_backend() != "cpu"
+
+
+def on_threads(
+    tasks: Iterable[tuple[int, Any, Callable[[], Fit]]], workers: int
+) -> Iterator[tuple[int, Fit]]:
+    """Run numbered tasks. The first of each kind runs alone, so that it is compiled only once."""
+    x64, device = jax.config.jax_enable_x64, jax.config.jax_default_device  # type: ignore[attr-defined]
+
+    def run(index: int, task: Callable[[], Fit]) -> tuple[int, Fit]:
+        with jax.enable_x64(x64), jax.default_device(device):  # these are set per thread
+            return index, to_host(task())
+
+    seen: set[Any] = set()
+    running: set[Future[tuple[int, Fit]]] = set()
+    with ThreadPoolExecutor(workers) as pool:
+        for index, kind, task in tasks:
+            if kind not in seen:
+                seen.add(kind)
+                yield index, to_host(task())
+                continue
+            if len(running) == workers:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in done)
+            running.add(pool.submit(run, index, task))
+        yield from (future.result() for future in as_completed(running))
 
 
 def even_size(count: int, limit: int) -> int:
@@ -40,10 +71,13 @@ def even_size(count: int, limit: int) -> int:
     return -(-count // -(-count // limit))
 
 
+def plain(fit: Fit) -> Fit:
+    """Without its state, or what a subclass adds."""
+    return Fit(**{name: getattr(fit, name) for name in Fit.__dataclass_fields__} | {"state": None})
+
+
 def to_host(fit: Fit) -> Fit:
-    """A plain `Fit` of NumPy arrays, without its state."""
-    fields = (getattr(fit, name) for name in Fit.__dataclass_fields__ if name != "state")
-    return jax.tree.map(np.array, Fit(*fields, state=None))  # type: ignore[misc,call-arg]
+    return jax.tree.map(np.array, plain(fit))
 
 
 def member(batch: Any, i: int) -> Any:
@@ -64,7 +98,6 @@ class Queue:
         stride = (
             int(np.quantile(self.finished_at, PAUSE_QUANTILE)) if self.finished_at else FIRST_PAUSE
         )
-        # With nothing else to do, the last members have no one to hold up.
         pauses = [_next_check(int(job.controls.start.steps) + stride) for _, job in batch]
         jobs = [job.pausing(pause) for (_, job), pause in zip(batch, pauses, strict=True)]
         fits = self._run(jobs + [jobs[-1].pausing(0)] * (self.size - len(jobs)))
@@ -111,11 +144,11 @@ def run_jobs(jobs: Iterable[tuple[int, Job]], size: int) -> Iterator[tuple[int, 
     A member that is slower than most is paused and joins a later batch. It continues exactly, so
     no result depends on how the batches fell.
     """
+    if size == 1 or not vectorised():
+        yield from on_threads(((i, jax.tree.structure(job), job.run) for i, job in jobs), size)
+        return
     queues: dict[Any, Queue] = {}
     for index, job in jobs:
-        if size == 1:
-            yield index, to_host(job.run())
-            continue
         job = job.begun()
         leaves, structure = jax.tree.flatten(job)
         queue = queues.setdefault((structure, *(leaf.shape for leaf in leaves)), Queue(size))

@@ -13,7 +13,7 @@ from tests.helpers import RANK, close, cosine, distance, noisy, planted, start, 
 DIGITS = load_digits().data / 16
 SMALL = DIGITS[:80]
 GRAPH = jnmf.graphs.knn(SMALL, 3)
-TIGHT = {"tol": 1e-10, "max_steps": 50_000}
+TIGHT = {"tol": 1e-12, "max_steps": 50_000}
 
 
 def probes(fit):

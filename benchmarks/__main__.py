@@ -1,0 +1,19 @@
+"""Run a benchmark: `python -m benchmarks [suite]`. Nothing else should be running."""
+
+import argparse
+import importlib
+
+from .cases import CASES, FOLDER
+
+SUITES = ["race", "cold", "gradients"]
+REAL_DATA_SUITES = ["models", "sweeps", "quality"]
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("suite", nargs="?", default="race", choices=SUITES + REAL_DATA_SUITES)
+parser.add_argument("--cases", nargs="+", choices=list(CASES), help="for race and cold")
+parser.add_argument("--peers", nargs="+", help="for race; the default is all that are installed")
+parser.add_argument("--figure", default="loss-against-time.png", help="for race")
+arguments = parser.parse_args()
+if arguments.suite in REAL_DATA_SUITES and not FOLDER:
+    parser.error(f"{arguments.suite} needs JNMF_DATA to name the folder of real data")
+importlib.import_module(f"benchmarks.{arguments.suite}").main(arguments)

@@ -1,0 +1,62 @@
+"""Timing, and printing what was timed."""
+
+import time
+
+import jax
+import numpy as np
+
+# Short calls are repeated for about this long, and the fastest counts.
+REPEAT_SECONDS, MAX_REPEATS = 1.5, 10
+
+
+def once(call):
+    start = time.perf_counter()
+    result = jax.block_until_ready(call())
+    return time.perf_counter() - start, result
+
+
+def fastest(call):
+    """The least time, and the result. A slow call runs once, so compile it first."""
+    seconds, result = once(call)
+    for _ in range(min(int(REPEAT_SECONDS / seconds), MAX_REPEATS)):
+        seconds = min(seconds, once(call)[0])
+    return seconds, result
+
+
+def fewest_steps(reaches, limit):
+    """The least count up to `limit` for which `reaches(count)` holds, by doubling and bisection."""
+    low, high = 0, 8
+    while not reaches(min(high, limit)):
+        if high >= limit:
+            return None
+        low, high = high, 2 * high
+    high = min(high, limit)
+    while high - low > max(1, high // 50):
+        middle = (low + high) // 2
+        low, high = (low, middle) if reaches(middle) else (middle, high)
+    return high
+
+
+def time_to_reach(fit, reaches, limit=2_000):
+    """The time and steps of the call `fit(tol=0, max_steps=...)` that first satisfies `reaches`."""
+    steps = fewest_steps(lambda steps: reaches(fit(tol=0, max_steps=steps)), limit)
+    return (np.inf if steps is None else fastest(lambda: fit(tol=0, max_steps=steps))[0]), steps
+
+
+def ratio(slow, fast):
+    return "not reached" if np.isinf(fast) else f"{slow / fast:.1f}x"
+
+
+def header(*names):
+    print()
+    row(*names)
+    row(*["---"] * len(names))
+
+
+def row(*cells):
+    print(
+        "| "
+        + " | ".join(f"{c:.3g}" if isinstance(c, float | np.floating) else str(c) for c in cells)
+        + " |",
+        flush=True,
+    )

@@ -1,0 +1,319 @@
+"""What many runs agree on: consensus components, and the rank."""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..data import SparseMatrix, Stored, Weights
+from ..data.checks import put, require_memory, whole_number
+from ..fit import Fit, factorize
+from ..objectives.losses import FROBENIUS, KullbackLeibler
+from ..objectives.terms import Objective
+from ..weights import heldout_error
+from ..weights import holdout as split
+from .members import Vary, objectives_by_rank, run_objectives
+from .sweeps import collect, failed, plan
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# A run is dropped if its distance from the consensus is this many robust deviations above the
+# median one, and also this much above it.
+OUTLYING, NEGLIGIBLE = 3.0, 0.01
+# The cophenetic coefficient is taken over at most this many evenly spaced samples.
+COPHENETIC_SAMPLES = 2_000
+
+
+class Alignment(NamedTuple):
+    """Runs' components at unit length, matched: `order[r, k]` is run `r`'s partner of component `k`."""
+
+    components: np.ndarray
+    order: np.ndarray
+
+    def stability(self) -> np.ndarray:
+        """Each component's mean silhouette by cosine distance: 1 if every run finds the same one."""
+        runs, rank, _ = self.components.shape
+        mean_cosine = np.einsum("rkm,lm->rkl", self.components, self.components.mean(axis=0))
+        own = (np.einsum("rkk->rk", mean_cosine) * runs - (self.components**2).sum(axis=2)) / max(
+            runs - 1, 1
+        )
+        within, between = (
+            1 - own,
+            1 - np.where(np.eye(rank, dtype=bool), 0, mean_cosine).max(axis=2),
+        )
+        return ((between - within) / np.maximum(np.maximum(within, between), 1e-12)).mean(axis=0)
+
+
+def _unit(H: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(H, axis=-1, keepdims=True)
+    return H / np.where(lengths > 0, lengths, 1)
+
+
+def align(fits: list[Fit]) -> Alignment:
+    from scipy.optimize import linear_sum_assignment
+
+    runs = _unit(np.stack([fit.H for fit in fits]))
+    centre, order = runs[np.argmin([fit.value for fit in fits])], np.empty(0)
+    for _ in range(10):
+        previous, order = (
+            order,
+            np.array([linear_sum_assignment(centre @ H.T, maximize=True)[1] for H in runs]),
+        )
+        matched = np.take_along_axis(runs, order[..., None], axis=1)
+        if np.array_equal(order, previous):
+            break
+        centre = _unit(np.median(matched, axis=0))
+    return Alignment(matched, order)
+
+
+@dataclass(frozen=True, repr=False)
+class Consensus:
+    """The result of `consensus`.
+
+    Attributes:
+        fit: The median components as `H`, with `W` fitted to them on all the data.
+        stability: Each component's mean silhouette over the runs: 1 if they all find it, and near
+            0 if they do not tell it from another.
+        spread: The root-mean-square distance of the kept runs from each component, at unit length.
+        runs: The fits that did not fail.
+        kept: Which of those went into the medians.
+    """
+
+    fit: Fit
+    stability: np.ndarray
+    spread: np.ndarray
+    runs: list[Fit]
+    kept: np.ndarray
+
+    @property
+    def W(self) -> Any:
+        return self.fit.W
+
+    @property
+    def H(self) -> Any:
+        return self.fit.H
+
+    def coclustering(self, samples: Any = slice(None)) -> np.ndarray:
+        """For each two of the `samples`, the share of runs in which one component leads in both."""
+        count = len(self.runs[0].W[samples])
+        require_memory(12.0 * count**2, f"Co-clustering {count:,} samples")
+        together, seen = np.zeros((2, count, count), np.float32)
+        for run in self.runs:
+            shares = run.W[samples] * run.H.sum(axis=1)
+            present = shares.any(axis=1).astype(np.float32)  # resampling leaves some rows out
+            leads = np.eye(len(run.H), dtype=np.float32)[shares.argmax(axis=1)] * present[:, None]
+            together += leads @ leads.T
+            seen += np.outer(present, present)
+        together /= np.maximum(seen, 1)
+        np.fill_diagonal(together, 1)
+        return together
+
+    def clustered(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The co-clustering of up to 2,000 samples, its distances, and their average linkage."""
+        from scipy.cluster.hierarchy import linkage
+        from scipy.spatial.distance import squareform
+
+        matrix = self.coclustering(slice(None, None, -(-len(self.W) // COPHENETIC_SAMPLES)))
+        distances = squareform(1 - matrix.astype(float), checks=False)
+        return matrix, distances, linkage(distances, "average")
+
+    @functools.cached_property
+    def cophenetic(self) -> float:
+        """How nearly the co-clustering is a hierarchy: 1 for clean clusters (Brunet et al. 2004)."""
+        from scipy.cluster.hierarchy import cophenet
+
+        _, distances, tree = self.clustered()
+        return 1.0 if np.ptp(distances) == 0 else float(cophenet(tree, distances)[0])
+
+    def __repr__(self) -> str:
+        return f"Consensus({self.kept.sum()} of {len(self.runs)} runs, stability={self.stability.round(2).tolist()})"
+
+
+def consensus(
+    X: Any,
+    rank: int,
+    objective: Objective = FROBENIUS,
+    *,
+    restarts: int = 50,
+    resample: str | None = None,
+    key: Any = None,
+    memory: float | None = None,
+    checkpoint: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Consensus:
+    """Fit from many random starts, match the components, drop outlying runs and take medians.
+
+    `resample="rows"` gives each run a bootstrap sample of the rows, and `"counts"`, for KL, redraws
+    each entry from a Poisson distribution. The other arguments are those of `sweep`.
+    """
+    rank, restarts = whole_number(rank, "rank", 1), whole_number(restarts, "restarts", 2)
+    design, members = plan(X, [rank], None, restarts, key, memory, options | {"init": "random"})
+    by_rank = objectives_by_rank(objective, design, members)
+    vary = _resampling(resample, objective, design.key)
+    fits = collect(
+        design,
+        members,
+        lambda todo: run_objectives(design, members, todo, by_rank, vary),
+        checkpoint,
+        progress,
+        (resample, by_rank),
+    )
+    runs = [fit for fit in fits if not failed(fit)]
+    if len(runs) < 2:
+        raise ValueError(
+            f"A consensus needs two good runs, but they ended as {sorted({f.status.name for f in fits})}."
+        )
+    aligned = align(runs)
+    distances = 1 - (aligned.components * _unit(np.median(aligned.components, axis=0))).sum(
+        axis=2
+    ).mean(axis=1)
+    excess = distances - np.median(distances)
+    kept = excess <= max(OUTLYING * 1.4826 * np.median(np.abs(excess)), NEGLIGIBLE)
+    centre = _unit(np.median(aligned.components[kept], axis=0))
+    spread = np.sqrt(((aligned.components[kept] - centre) ** 2).sum(axis=2).mean(axis=0))
+
+    # Each component gets the size that it has in the runs, which is one if that is pinned.
+    order = 1 if 1 in objective.simplex_sides else 2
+    sizes = np.array(
+        [
+            np.linalg.norm(run.H, order, axis=1)[o]
+            for run, o in zip(runs, aligned.order, strict=True)
+        ]
+    )
+    lengths = np.linalg.norm(centre, order, axis=1)
+    H = centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
+    known = design.options.get("fixed")
+    known_W, known_H = known if isinstance(known, tuple) else (None, known)
+    if known_H is not None:
+        H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
+    fit = factorize(
+        design.X,
+        rank,
+        objective,
+        **design.options | {"fixed": (known_W, H), "init": (runs[0].W[:, aligned.order[0]], H)},
+    )
+    return Consensus(fit, aligned.stability(), spread, runs, kept)
+
+
+def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None:
+    if kind not in (None, "rows", "counts"):
+        raise ValueError(f'resample must be None, "rows" or "counts", not {kind!r}.')
+    if kind == "counts" and not isinstance(objective.loss, KullbackLeibler):
+        raise ValueError('resample="counts" models Poisson noise, so it needs the loss jnmf.kl().')
+    seed = np.asarray(jax.random.key_data(key)).tolist()
+
+    def vary(start: int, X: Stored, weights: Weights | None) -> tuple[Stored, Any]:
+        rng = np.random.default_rng([*seed, start])
+        if kind == "rows":
+            base, n = weights or Weights(), X.shape[0]
+            counts = rng.multinomial(n, np.full(n, 1 / n))[None].astype(X.dtype)
+            return X, Weights(
+                counts if base.rows is None else counts * base.rows,
+                base.columns,
+                base.entries,
+                base.background,
+            )  # type: ignore[arg-type]
+        means = np.asarray(X.values if isinstance(X, SparseMatrix) else X)
+        drawn = put(
+            rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype),
+            ours=True,
+        )
+        return X.with_values(drawn) if isinstance(X, SparseMatrix) else drawn, weights
+
+    return None if kind is None else vary
+
+
+@dataclass(frozen=True, repr=False)
+class RankSelection:
+    """The result of `select_rank`: the recommended `rank`, and the `table()` that it comes from."""
+
+    rank: int
+    _columns: dict[str, Any]
+
+    def table(self) -> "pd.DataFrame":
+        """Per rank: the median held-out error, the standard error of its gap to the lowest one, the
+        mean and the least stability of the components, and how many runs failed."""
+        import pandas as pd
+
+        return pd.DataFrame(self._columns)
+
+    def __repr__(self) -> str:
+        return f"RankSelection(rank={self.rank})"
+
+
+def select_rank(
+    X: Any,
+    ranks: Any,
+    objective: Objective = FROBENIUS,
+    *,
+    restarts: int = 5,
+    holdout: float = 0.1,
+    key: Any = None,
+    memory: float | None = None,
+    checkpoint: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> RankSelection:
+    """Recommend the smallest rank whose held-out error is within one standard error of the lowest.
+
+    Each of the `restarts` hides different entries, and the same ones from every rank. The other
+    arguments are those of `sweep`.
+    """
+    restarts = whole_number(restarts, "restarts", 2)
+    design, members = plan(
+        X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options
+    )
+
+    objectives = objectives_by_rank(objective, design, members)
+
+    def parts(start: int) -> tuple[Weights, Weights]:
+        return split(design.X, holdout, design.start(restarts + start)[1], objective.loss.weights)
+
+    def run(todo: set[int]) -> Any:
+        return run_objectives(
+            design, members, todo, objectives, lambda start, X, _: (X, parts(start)[0])
+        )
+
+    fits = collect(design, members, run, checkpoint, progress, ("rank", holdout, objectives))
+    by_rank = [fits[i : i + restarts] for i in range(0, len(fits), restarts)]
+    errors = np.full((len(by_rank), restarts), np.inf)
+    for start in range(restarts):
+        test = parts(start)[1]
+        for row, runs in zip(errors, by_rank, strict=True):
+            if not failed(runs[start]):
+                row[start] = np.nan_to_num(
+                    heldout_error(design.X, runs[start], test, objective), nan=np.inf, posinf=np.inf
+                )
+    medians = np.median(errors, axis=1)
+    if not np.isfinite(medians).any():
+        raise ValueError(
+            "No rank has a held-out error: its fits failed, or X has too few entries to hide."
+        )
+    # Gaps are paired by hold-out, since which entries are hidden matters more than the rank.
+    usable = np.isfinite(errors[medians.argmin()])
+    with np.errstate(invalid="ignore"):
+        gaps = errors[:, usable] - errors[medians.argmin(), usable]
+        gap = np.median(gaps, axis=1)
+        # For normal scatter, a median's standard error is 1.86 median deviations over root n.
+        standard_error = (
+            1.86 * np.median(np.abs(gaps - gap[:, None]), axis=1) / np.sqrt(usable.sum())
+        )
+    good = [[fit for fit in runs if not failed(fit)] for runs in by_rank]
+    stability = [align(runs).stability() if len(runs) > 1 else np.full(1, np.nan) for runs in good]
+    columns = {
+        "rank": [m.rank for m in members[::restarts]],
+        "heldout": np.where(np.isfinite(medians), medians, np.nan),
+        "standard_error": standard_error,
+        "stability": [s.mean() for s in stability],
+        "least_stability": [s.min() for s in stability],
+        "failed": [restarts - len(runs) for runs in good],
+    }
+    # On exact data all ranks from the true one up have errors that are mere rounding.
+    level = gap <= standard_error + 1e-4 * medians[np.isfinite(medians)].max() * (
+        medians.min() < 1e-4 * medians.max()
+    )
+    return RankSelection(columns["rank"][int(np.argmax(level))], columns)

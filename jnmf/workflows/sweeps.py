@@ -1,0 +1,327 @@
+"""Many fits in one call: a grid of hyperparameters, several ranks and several starts."""
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from ..data import Stored, as_stored
+from ..data.checks import memory_limit, read_key, require_memory, whole_number
+from ..data.stored import as_matrix
+from ..fit import Fit, Status, factorize
+from ..objectives.losses import FROBENIUS, frobenius
+from ..objectives.terms import Objective
+from ..weights import heldout_error
+from ..weights import holdout as split
+from .checkpoints import Checkpoint, fingerprint
+from .members import (
+    Design,
+    Member,
+    Vary,
+    call_fit,
+    objectives_by_rank,
+    run_function,
+    run_objectives,
+)
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+COLUMNS = ("rank", "start", "objective", "loss", "heldout", "score", "steps", "status")
+# The default budget for a batch, as a share of the device's memory.
+MEMORY_SHARE = 0.25
+
+
+def failed(fit: Fit) -> bool:
+    return fit.status not in (Status.CONVERGED, Status.MAX_STEPS)
+
+
+@dataclass(frozen=True, repr=False)
+class Sweep:
+    """The result of `sweep`. `fits[i]` is the fit in row `i` of `table()`, as NumPy arrays."""
+
+    fits: list[Fit]
+    _design: Design
+    _members: list[Member]
+    _heldout: list[float] | None
+    _scores: list[float] | None
+    _refit: Callable[[Member, Fit], Fit]
+
+    def table(self) -> "pd.DataFrame":
+        """One row per fit: its parameters, rank and start, and how it ended."""
+        import pandas as pd
+
+        table = pd.DataFrame(
+            [self._design.points[m.point] for m in self._members], index=range(len(self.fits))
+        )
+        table["rank"], table["start"] = (
+            [m.rank for m in self._members],
+            [m.start for m in self._members],
+        )
+        table["objective"], table["loss"] = (
+            [float(f.value) for f in self.fits],
+            [float(f.loss) for f in self.fits],
+        )
+        table["heldout"] = self._heldout or np.nan
+        if self._scores is not None:
+            table["score"] = self._scores
+        table["steps"], table["status"] = (
+            [int(f.steps) for f in self.fits],
+            [f.status.name for f in self.fits],
+        )
+        return table
+
+    def best_starts(self) -> list[int]:
+        """For each setting with a fit that did not fail, the row with the lowest objective."""
+        settings: dict[tuple[int, int], list[int]] = {}
+        for m in self._members:
+            if not failed(self.fits[m.index]):
+                settings.setdefault((m.point, m.rank), []).append(m.index)
+        return [min(rows, key=lambda i: self.fits[i].value) for rows in settings.values()]
+
+    @property
+    def best_index(self) -> int:
+        """The row of the table that `best` comes from."""
+        rows = self.best_starts()
+        if len({(m.point, m.rank) for m in self._members}) > 1:
+            if self._scores is None and self._heldout is None:
+                raise ValueError(
+                    "Objectives at different ranks or strengths cannot be compared. Pass sweep "
+                    "holdout=0.1, or score= a function of a fit; or pick a row of result.fits."
+                )
+            costs = (
+                np.negative(self._scores) if self._scores is not None else np.array(self._heldout)
+            )
+            rows = sorted((i for i in rows if not np.isnan(costs[i])), key=lambda i: costs[i])
+        if not rows:
+            raise ValueError("Every fit failed, or scored NaN. See the status in result.table().")
+        return rows[0]
+
+    @property
+    def best_params(self) -> dict[str, Any]:
+        best = self._members[self.best_index]
+        return self._design.points[best.point] | {"rank": best.rank}
+
+    @functools.cached_property
+    def best(self) -> Fit:
+        """The best start of the best setting, fitted to all the data."""
+        return self._refit(self._members[self.best_index], self.fits[self.best_index])
+
+    def __repr__(self) -> str:
+        return f"Sweep({len(self.fits)} fits, {sum(map(failed, self.fits))} failed)"
+
+
+def sweep(
+    X: Any,
+    ranks: Any,
+    make_objective: Callable[..., Objective] | Objective = frobenius,
+    grid: dict[str, Any] | None = None,
+    *,
+    restarts: int = 1,
+    holdout: float | None = None,
+    score: Callable[[Fit], Any] | None = None,
+    fit: Callable[..., Fit] | None = None,
+    key: Any = None,
+    memory: float | None = None,
+    checkpoint: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Sweep:
+    """Fit every combination of the `grid`, the `ranks` and the starts.
+
+    Args:
+        make_objective: Builds the objective from one value of each entry of `grid`, by name. With
+            no grid, an objective itself will do.
+        restarts: Starts per setting. Start `i` has the key `fold_in(key, i)`, and all but the
+            first are random.
+        holdout: The fraction of entries to hide from the fits and score them on.
+        score: A function of a fit, higher for better. It decides `best` in place of the hold-out.
+        fit: A function `(X, rank, key, **params) -> Fit` to sweep in place of an objective. With a
+            hold-out it must take `weights=`, and is scored by squared error.
+        memory: Bytes that a batch may use. The default is a quarter of the device's.
+        checkpoint: A folder in which finished fits are kept, so that the same call resumes.
+        progress: Whether to show a bar. The default is to do so on a terminal.
+        options: Passed on to `factorize`, or to `fit`.
+    """
+    design, members = plan(X, ranks, grid, restarts, key, memory, options)
+    X, options = design.X, design.options
+    if fit is None:
+        by_rank = objectives_by_rank(make_objective, design, members)
+        objectives = by_rank[members[0].rank]
+        given = objectives[0].loss.weights
+    else:
+        if make_objective is not frobenius:
+            raise ValueError("Pass either make_objective or fit, not both.")
+        objectives, given = [FROBENIUS], options.get("weights")
+    train = test = None
+    if holdout is not None:
+        _check_holdout(fit)
+        # All fits are scored alike: with the loss and the weights of the first.
+        train, test = split(X, holdout, design.key, given)
+
+    def hide(start: int, X: Stored, weights: Any) -> tuple[Stored, Any]:
+        return X, split(X, holdout, design.key, weights)[0]  # type: ignore[arg-type]
+
+    def run(todo: set[int]) -> Iterator[tuple[int, Fit]]:
+        if fit is not None:
+            return run_function(design, members, todo, fit, train)
+        shared = all(o.loss.weights is None for o in objectives)
+        vary: Vary | None = (
+            None if holdout is None else (lambda start, X, weights: (X, train)) if shared else hide
+        )
+        return run_objectives(design, members, todo, by_rank, vary)
+
+    def refit(m: Member, found: Fit) -> Fit:
+        if fit is not None:
+            return call_fit(design, fit, m, None)
+        return (
+            found
+            if holdout is None
+            else factorize(X, m.rank, by_rank[m.rank][m.point], init=found, **options)
+        )
+
+    fits = collect(design, members, run, checkpoint, progress, (holdout, fit or objectives))
+    if fit is not None:
+        _check_restarts(members, fits)
+
+    def each(measure: Callable[[Fit], Any]) -> list[float]:
+        return [
+            np.nan if f.status in (Status.DIVERGED, Status.INVALID_INPUT) else float(measure(f))
+            for f in fits
+        ]
+
+    errors = None if holdout is None else each(lambda f: heldout_error(X, f, test, objectives[0]))
+    return Sweep(fits, design, members, errors, score and each(score), refit)
+
+
+def plan(
+    X: Any,
+    ranks: Any,
+    grid: dict[str, Any] | None,
+    restarts: int,
+    key: Any,
+    memory: float | None,
+    options: dict[str, Any],
+) -> tuple[Design, list[Member]]:
+    ranks = list(
+        dict.fromkeys(
+            whole_number(rank, "Each rank", 1)
+            for rank in (ranks if np.iterable(ranks) else [ranks])
+        )
+    )
+    axes = {name: _axis(name, values) for name, values in (grid or {}).items()}
+    restarts, X = whole_number(restarts, "restarts", 1), as_matrix(X, "X")
+    if not ranks:
+        raise ValueError("ranks is empty. Give at least one.")
+    count = np.prod([len(values) for values in axes.values()], dtype=float) * restarts
+    require_memory(
+        count * (sum(ranks) * sum(X.shape) * 4 + len(ranks) * 2_000),
+        f"Keeping the factors of {count * len(ranks):,.0f} fits",
+    )
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    places = itertools.product(range(len(points)), ranks, range(restarts))
+    options = dict(options)
+    first_init = options.pop("init", "auto")
+    if not isinstance(first_init, str):
+        raise ValueError('In a sweep, init names the first start, such as "auto" or "random".')
+    budget = MEMORY_SHARE * memory_limit() if memory is None else memory
+    design = Design(as_stored(X), points, read_key(key), first_init, options, budget)
+    return design, [Member(index, *place) for index, place in enumerate(places)]
+
+
+def _axis(name: str, values: Any) -> list[Any]:
+    if name in COLUMNS:
+        raise ValueError(
+            f'The grid cannot have a parameter "{name}", which is a column of the table. Rename it.'
+        )
+    if (
+        isinstance(values, str)
+        or not np.iterable(values)
+        or not len(
+            values := list(
+                values.tolist() if np.ndim(values) == 1 and hasattr(values, "tolist") else values
+            )
+        )
+    ):
+        raise ValueError(f'grid["{name}"] must be a list of at least one value.')
+    return values
+
+
+def collect(
+    design: Design,
+    members: list[Member],
+    run: Callable[[set[int]], Iterator[tuple[int, Fit]]],
+    checkpoint: Any,
+    progress: bool | None,
+    identity: Any,
+) -> list[Fit]:
+    """Every member's fit: from the checkpoint if it is there, and otherwise from `run`."""
+    from tqdm import tqdm
+
+    fits, folder = {}, None
+    if checkpoint is not None:
+        described = jax.tree.map(
+            _describe,
+            (identity, design.options),
+            is_leaf=lambda a: hasattr(a, "terms") or hasattr(a, "accelerate"),
+        )
+        places = [(m.point, m.rank, m.start) for m in members]
+        common = (
+            design.X,
+            design.points,
+            jax.random.key_data(design.key),
+            design.first_init,
+            sorted(design.options),
+        )
+        folder = Checkpoint(checkpoint, fingerprint(described, places, common))
+        fits = dict(folder.load())
+    hidden = None if progress is None else not progress
+    with tqdm(total=len(members), initial=len(fits), unit="fit", disable=hidden) as bar:
+        for index, fit in run(set(range(len(members))) - set(fits)):
+            fits[index] = fit
+            if folder is not None:
+                folder.save(index, fit)
+            bar.update()
+    return [fits[m.index] for m in members]
+
+
+def _describe(part: Any) -> Any:
+    """What a pytree's leaves leave out."""
+    if isinstance(part, Objective):
+        return [
+            (t.name, getattr(t, "sides", getattr(t, "side", None)), t, t.source) for t in part.terms
+        ]
+    if inspect.isfunction(part):
+        return (
+            part,
+            part.__code__.co_code.hex(),
+            [c for c in part.__code__.co_consts if not inspect.iscode(c)],
+        )
+    return (type(part).__name__, part.accelerate) if hasattr(part, "accelerate") else part
+
+
+def _check_holdout(fit: Any) -> None:
+    if fit is None:
+        return
+    parameters = inspect.signature(fit).parameters.values()
+    if not any(p.name == "weights" or p.kind is p.VAR_KEYWORD for p in parameters):
+        raise ValueError("For a hold-out, fit must take weights= and give them to its loss.")
+
+
+def _check_restarts(members: list[Member], fits: list[Fit]) -> None:
+    for m in members:
+        if (
+            m.start == 1
+            and not failed(fits[m.index])
+            and fits[m.index].history.values[0] == fits[m.index - 1].history.values[0]
+            and np.array_equal(fits[m.index].H, fits[m.index - 1].H)
+        ):
+            raise ValueError(
+                'The restarts are identical, since fit ignores its key. Have it pass init="random" '
+                "and the key to factorize."
+            )

@@ -1,0 +1,97 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse
+from sklearn.metrics import silhouette_samples
+
+import jnmf
+from jnmf.workflows import stability
+from tests.helpers import RANK, close, distance, matched, noisy, planted
+
+W, H = planted()
+COUNTS = np.random.default_rng(0).poisson(60 * W @ H)
+
+
+@pytest.mark.parametrize(
+    ("resample", "storage"),
+    [
+        (None, np.asarray),
+        ("rows", np.asarray),
+        ("counts", lambda X: jnmf.prepare(scipy.sparse.csr_array(X))),
+    ],
+)
+def test_consensus_recovers_planted_components(resample, storage):
+    result = jnmf.consensus(storage(COUNTS), RANK, jnmf.kl(), restarts=8, resample=resample)
+    assert matched(result.H, H).min() > 0.995
+    assert (result.stability.min() > 0.9) == result.kept.all()  # a stray run shows in both
+    assert (result.spread > 0.01).all() == (resample is not None)
+    assert distance(result.W, jnmf.transform(COUNTS, result.H, jnmf.kl())) < 0.01
+    assert 0.9 < result.cophenetic <= 1
+
+
+def test_a_spare_component_is_unstable_by_its_silhouette():
+    result = jnmf.consensus(noisy(), 6, restarts=8)
+    runs = stability.align(result.runs).components
+    silhouettes = silhouette_samples(
+        runs.reshape(48, -1), np.tile(np.arange(6), 8), metric="cosine"
+    )
+    np.testing.assert_allclose(result.stability, silhouettes.reshape(8, 6).mean(axis=0), atol=1e-4)
+    assert result.stability.min() < 0.8
+    leads = np.array([(run.W * run.H.sum(axis=1)).argmax(axis=1) for run in result.runs])
+    np.testing.assert_allclose(
+        result.coclustering(), (leads[:, :, None] == leads[:, None]).mean(axis=0)
+    )
+
+
+def test_an_outlying_run_is_dropped(monkeypatch):
+    collect = stability.collect
+
+    def spoiled(*arguments):
+        fits = collect(*arguments)
+        return [*fits[:-1], replace(fits[-1], H=fits[-1].H[:, ::-1])]
+
+    monkeypatch.setattr(stability, "collect", spoiled)
+    assert jnmf.consensus(COUNTS, RANK, jnmf.kl(), restarts=6).kept.tolist() == [True] * 5 + [False]
+
+
+def test_consensus_keeps_a_simplex_and_refuses_what_it_cannot_model():
+    result = jnmf.consensus(COUNTS, RANK, jnmf.kl() + jnmf.simplex("H"), restarts=3)
+    assert result.H.sum(axis=1) == pytest.approx([1] * 3, abs=1e-5)
+    with pytest.raises(ValueError, match="Poisson"):
+        jnmf.consensus(COUNTS, RANK, resample="counts")
+
+
+@pytest.mark.parametrize("noise", ["none", "gaussian", "poisson"])
+def test_select_rank_finds_the_planted_rank(noise):
+    mean, rng = 30 * np.matmul(*planted((60, 40), 4)), np.random.default_rng(0)
+    X = {
+        "none": mean,
+        "gaussian": np.abs(rng.normal(mean, 2)),
+        "poisson": rng.poisson(mean + 0.5 * mean.mean(0)),
+    }[noise]
+    result = jnmf.select_rank(X, range(2, 8), jnmf.kl() if noise == "poisson" else jnmf.frobenius())
+    table = result.table().set_index("rank")
+    assert result.rank == 4 and table.stability[4] == close(1, abs=0.05)
+
+
+def test_golub_separates_the_two_leukaemias(real):
+    data = real("golub")
+    result = jnmf.consensus(data["X"], 2, jnmf.kl(), restarts=10)
+    leads = np.asarray(result.W * result.H.sum(axis=1)[None]).argmax(axis=1)
+    myeloid = np.char.startswith(data["label_names"][data["labels"]], "AML")
+    assert myeloid.sum() == 11
+    assert min((leads != myeloid).sum(), (leads == myeloid).sum()) <= 2
+
+
+def test_the_best_restart_finds_the_swimmers_parts(real):
+    X = real("swimmer")["X"]
+    # Pixels that are always on together make up one part.
+    patterns, part = np.unique(X.T, axis=0, return_inverse=True)
+    parts = np.array([part == i for i, pattern in enumerate(patterns) if pattern.any()])
+    torso = np.array([pattern.all() for pattern in patterns if pattern.any()])
+    assert len(parts) == 17
+    best = jnmf.sweep(X, 17, restarts=10).best
+    # The torso is in every image, so any share of it may sit in the limbs.
+    limbs = np.where(parts[torso], 0, best.H)
+    assert matched(limbs[limbs.any(axis=1)], parts[~torso]).min() > 0.99

@@ -1,0 +1,206 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jnmf
+from jnmf.workflows import batches, checkpoints
+from tests.helpers import RANK, close, distance, noisy
+
+X = noisy(dtype=float)
+GRID = {"alpha": [0.0, 0.5], "beta": np.array([0.01, 0.2])}
+
+
+@pytest.fixture(params=["threads", "batches"])
+def engine(request, monkeypatch):
+    """Accelerators run vmapped batches. Small ones with early pauses make members regroup."""
+    if request.param == "batches":
+        monkeypatch.setattr(batches, "vectorised", lambda: True)
+        monkeypatch.setattr(batches, "MAX_BATCH", 4)
+        monkeypatch.setattr(batches, "FIRST_PAUSE", 10)
+
+
+def solo(rank, objective, start):
+    key = jax.random.fold_in(jax.random.key(0), start)
+    return jnmf.factorize(X, rank, objective, init="random" if start else "auto", key=key)
+
+
+def test_each_member_equals_its_solo_fit_and_new_values_do_not_compile(x64, engine, compilations):
+    result = jnmf.sweep(X, [2, 3], jnmf.pe_nmf, GRID, restarts=2)
+    compilations.clear()
+    jnmf.sweep(
+        2 * X,
+        [3, 1],
+        jnmf.pe_nmf,
+        {"alpha": [0.1, 0.3], "beta": [1, 2]},
+        restarts=2,
+        key=jax.random.key(0),
+    )
+    assert not compilations
+    table = result.table()
+    assert list(table) == [
+        "alpha",
+        "beta",
+        "rank",
+        "start",
+        "objective",
+        "loss",
+        "heldout",
+        "steps",
+        "status",
+    ]
+    assert len(table.drop_duplicates(["alpha", "beta", "rank", "start"])) == 16
+    for row, fit in zip(table.itertuples(), result.fits, strict=True):
+        alone = solo(row.rank, jnmf.pe_nmf(row.alpha, row.beta), row.start)
+        assert distance(fit.W, alone.W) < 1e-6 and distance(fit.H, alone.H) < 1e-6
+        assert (row.steps, row.status, row.objective) == (
+            alone.steps,
+            "CONVERGED",
+            close(alone.value, rel=1e-8),
+        )
+    assert result.fits[0].history.values[0] != result.fits[1].history.values[0]
+    with pytest.raises(ValueError, match=r"holdout=0\.1, or score="):
+        _ = result.best
+
+
+@pytest.mark.parametrize("storage", [np.asarray, lambda X: jnmf.prepare(scipy.sparse.csr_array(X))])
+def test_best_goes_by_heldout_error_and_is_refitted(storage):
+    def make(s):
+        return jnmf.frobenius() + jnmf.l1(s, "W")
+
+    data = storage(X)
+    result = jnmf.sweep(data, [1, 3], make, {"s": [0.001, 0.8, 1e4]}, holdout=0.1)
+    table = result.table()
+    assert result.best_params == {"s": 0.001, "rank": 3}
+    assert table.status[table.s == 1e4].eq("COLLAPSED").all()
+    test = jnmf.weights.holdout(data, 0.1)[1]
+    assert table.heldout[1] == close(
+        jnmf.weights.heldout_error(data, result.fits[1], test), rel=1e-6
+    )
+    assert result.best.value == close(jnmf.factorize(X, 3, make(0.001)).value, rel=1e-3)
+
+
+def test_a_score_decides_but_never_for_a_failed_member():
+    result = jnmf.sweep(
+        X,
+        3,
+        lambda s: jnmf.frobenius() + jnmf.l1(s, "W"),
+        {"s": [0.0, 0.5, 1e4]},
+        score=lambda fit: -fit.W.sum(),
+    )
+    assert result.table().score.idxmax() == 2 and result.best_params["s"] == 0.5
+
+
+def test_among_restarts_the_objective_decides():
+    result = jnmf.sweep(X, 3, restarts=4, max_steps=2)
+    assert result.best.value == result.table().objective.min() < result.table().objective.max()
+
+
+def test_any_argument_can_be_swept_and_closures_share_a_program(engine, compilations):
+    def make(power, kind):
+        return getattr(jnmf, kind)() + jnmf.penalty(lambda W: ((W + 1) ** power).sum(), 0.05, "W")
+
+    jnmf.sweep(X, RANK, make, {"power": [1.2, 1.3, 1.4], "kind": ["frobenius"]})
+    compilations.clear()
+    result = jnmf.sweep(X, RANK, make, {"power": [1.1, 1.5, 2], "kind": ["frobenius"]})
+    assert not compilations
+    for power, fit in zip([1.1, 1.5, 2], result.fits, strict=True):
+        assert fit.value - fit.loss == close(0.05 * ((fit.W + 1) ** power).sum(), rel=1e-4)
+
+
+def test_a_function_is_swept_in_place_of_an_objective(engine):
+    options = {"neighbours": jnmf.graphs.knn(X, 3), "rounds": 3}
+    result = jnmf.sweep(
+        X,
+        RANK,
+        fit=jnmf.error_graph_nmf,
+        grid={"lam": [0.01, 30.0]},
+        restarts=2,
+        holdout=0.1,
+        **options,
+    )
+    assert result.best_params["lam"] == 0.01 and result.best.outliers.shape == X.shape
+    assert result.table().objective.nunique() == 4
+
+
+def test_restarts_that_would_be_identical_are_refused():
+    with pytest.raises(ValueError, match="restarts are identical"):
+        jnmf.sweep(X, RANK, fit=lambda X, rank, key: jnmf.factorize(X, rank, key=key), restarts=2)
+
+
+def test_a_killed_sweep_resumes_to_the_same_result(engine, tmp_path, monkeypatch):
+    def run(data=X, **options):
+        return jnmf.sweep(data, [2, 3], jnmf.pe_nmf, GRID, restarts=2, **options)
+
+    whole, save, saved = run(), checkpoints.Checkpoint.save, []
+
+    def dying(self, index, fit):
+        if len(saved) == 5:
+            saved.append(None)
+            raise KeyboardInterrupt
+        saved.append(index)
+        save(self, index, fit)
+
+    monkeypatch.setattr(checkpoints.Checkpoint, "save", dying)
+    with pytest.raises(KeyboardInterrupt):
+        run(checkpoint=tmp_path)
+    resumed = run(checkpoint=tmp_path)
+    assert sorted(i for i in saved if i is not None) == list(range(16))
+    assert resumed.table().equals(whole.table())
+    np.testing.assert_array_equal(resumed.fits[-1].W, whole.fits[-1].W)
+    for changed in (
+        {"data": X + 1},
+        {"key": 1},
+        {"tol": 0.1},
+        {"solver": jnmf.ALS()},
+        {"holdout": 0.1},
+    ):
+        with pytest.raises(ValueError, match="different sweep"):
+            run(checkpoint=tmp_path, **changed)
+
+
+def test_a_checkpoint_notices_an_edited_penalty(tmp_path):
+    def run(fn):
+        return jnmf.sweep(
+            X, 2, jnmf.frobenius() + jnmf.penalty(fn, 0.1, "W"), checkpoint=tmp_path, max_steps=1
+        )
+
+    run(lambda W: jnp.sum(W))
+    run(lambda W: jnp.sum(W))
+    with pytest.raises(ValueError, match="different sweep"):
+        run(lambda W: jnp.sum(W**2))
+
+
+def test_batches_are_sized_to_the_budget(monkeypatch):
+    monkeypatch.setattr(batches, "vectorised", lambda: True)
+    sizes = [
+        batches.batch_size((10_000, 1_000), 20, 4, False, 0, memory) for memory in (1, 1e9, 2e9)
+    ]
+    assert sizes[0] == 1 and sizes[2] in (2 * sizes[1], 2 * sizes[1] + 1)
+
+
+def test_a_progress_bar_shows_when_asked_or_on_a_terminal(capsys):
+    jnmf.sweep(X, 3, restarts=2)
+    assert capsys.readouterr().err == ""
+    jnmf.sweep(X, 3, restarts=2, progress=True)
+    assert "2/2" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"ranks": []}, "empty"),
+        ({"ranks": [2, 0]}, "rank must be"),
+        ({"grid": {"alpha": 0.1, "beta": [1]}}, "list of at least one"),
+        ({"grid": {"alpha": [-1], "beta": [1]}}, "non-negative"),
+        ({"grid": {"rank": [1]}}, "column of the table"),
+        ({"holdout": 10}, "between 0 and 1"),
+        ({"make_objective": jnmf.kl()}, "pass a function"),
+        ({"restarts": 10**12}, "GiB"),
+        ({"X": -X}, "negative"),
+    ],
+)
+def test_bad_sweeps_are_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        jnmf.sweep(**{"X": X, "ranks": 2, "make_objective": jnmf.pe_nmf, "grid": GRID} | arguments)
