@@ -1,5 +1,6 @@
 """Weighted, penalised and Itakura-Saito fits, to the loss of the usual way of fitting them."""
 
+import contextlib
 import functools
 from pathlib import Path
 
@@ -41,11 +42,14 @@ def weighted(name, X, weights, rank):
     full, dense = (a.toarray() if hasattr(a, "toarray") else a for a in (X, weights))
 
     def peer():
-        return wNMF(n_components=rank, random_state=0, verbose=0).fit(X=full.copy(), W=dense.copy())
+        with contextlib.redirect_stdout(None):
+            return wNMF(n_components=rank, random_state=0, verbose=0).fit(
+                X=full.copy(), W=dense.copy()
+            )
 
     peer()
     seconds, model = fastest(peer)
-    compare(name, "wnmfx", seconds, X, rank, jnmf.frobenius(weights), model.U, model.V)
+    compare(name, "wnmfx", seconds, X, rank, jnmf.frobenius(weights), model.V.T, model.U.T)
 
 
 def air_quality():

@@ -18,7 +18,12 @@ def variable_genes():
     X = load("pbmc_facs")
     variance = np.asarray(X.multiply(X).mean(axis=0) - np.square(X.mean(axis=0))).ravel()
     top = np.argsort(-variance)[:2000]
-    return (X[:, top] @ scipy.sparse.diags(variance[top] ** -0.5)).astype(np.float32).tocsr()
+    return (
+        (X[:, top] @ scipy.sparse.diags(variance[top] ** -0.5))
+        .astype(np.float32)
+        .tocsr()
+        .sorted_indices()
+    )
 
 
 def cold(call):

@@ -17,7 +17,7 @@ from ..solvers import Solver, check_solver
 from . import solve
 from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
-from .result import Fit
+from .result import Fit, Status
 from .solve import Controls, Inputs, Plan
 
 
@@ -77,6 +77,17 @@ class Job(eqx.Module):
     def begun(self) -> "Job":
         """The same job, from a state. Begun and paused jobs then share one program."""
         return self.starting_from(_begin(self))
+
+    def continuing(self, paused: Fit) -> "Job":
+        """What is left of a begun job after it has paused."""
+        taken = int(paused.steps) - int(self.controls.start.steps)
+        left = self.controls._replace(max_steps=np.int32(int(self.controls.max_steps) - taken))
+        return replace(self, controls=left).starting_from(paused.state)
+
+    def is_paused(self, fit: Fit) -> bool:
+        """Whether `fit`, this begun job's result, stopped only because of `pausing`."""
+        end = int(self.controls.start.steps) + int(self.controls.max_steps)
+        return bool(fit.steps == self.controls.pause < end) and fit.status != Status.DIVERGED
 
     def pausing(self, step: int) -> "Job":
         """A job that, if it is not done by step number `step`, returns there to be continued."""

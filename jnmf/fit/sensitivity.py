@@ -95,11 +95,21 @@ def sensitivity(
 
     tol = jnp.clip(ACCURACY * kkt, 10 * epsilon(kkt), LOOSEST)
 
-    def solve(times: Callable[[Factors], Factors], target: Factors) -> Factors:
+    # The two sides go through as one array, as JAX cannot transpose a solve of which part is zero.
+    def apart(both: Array) -> Factors:
+        return tuple(jnp.split(both, [pair[W_SIDE].shape[1]], axis=1)[: len(sides)])
+
+    def packed(fn: Callable[[Factors], Factors]) -> Callable[[Array], Array]:
+        return lambda both: jnp.concatenate(fn(apart(both)), axis=1)
+
+    def solve(target: Factors) -> Factors:
         return _conjugate_gradients(times, precondition, inner, restrict(target), tol, limit)
 
-    pushes = restrict(tuple(-force for force in forces))
-    return restrict(lax.custom_linear_solve(times, pushes, solve, symmetric=True))
+    pushes = -jnp.concatenate(restrict(forces), axis=1)
+    both = lax.custom_linear_solve(
+        packed(times), pushes, lambda _, b: packed(solve)(b), symmetric=True
+    )
+    return restrict(apart(both))
 
 
 def _gauge(problem: Problem) -> Pin | None:

@@ -155,15 +155,19 @@ class Half:
         return self.loss.gradient(F) + self.model(F).gradient
 
     def survey(self, F: Factor) -> tuple[Array, Array]:
-        """Each row's loss and its `gain`."""
+        """Each row's loss, and its squared residual: the length of a diagonal Newton step."""
         values, gradient, curvature = self.loss.survey(F)
-        return values, self.gain(F, gradient + self.model(F).gradient, curvature)
+        curvature = positive(curvature)
+        step = self.feasible.step(F, gradient + self.model(F).gradient, curvature)
+        return values, (curvature * step * step).sum(axis=0)
 
     def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> Array:
         """Twice what each row would gain by a diagonal Newton step."""
         curvature = positive(curvature)
         step = self.feasible.step(F, gradient, curvature)
-        return (curvature * step * step).sum(axis=0)
+        if self.feasible.axis is not None:  # the constraint's force would drown the rest
+            return (curvature * step * step).sum(axis=0)
+        return (step * (2 * gradient - curvature * step)).sum(axis=0)
 
 
 def positive(curvature: Array) -> Array:

@@ -7,14 +7,14 @@ each branch becomes a copy. Threads there fill the parts of a step that use only
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
 from ..data.matrix import tile_cells
-from ..fit import Fit, Status
+from ..fit import Fit
 from ..fit.arguments import FACTOR_COPIES
 from ..fit.job import Job
 from ..fit.result import CHECKS
@@ -98,15 +98,15 @@ class Queue:
         stride = (
             int(np.quantile(self.finished_at, PAUSE_QUANTILE)) if self.finished_at else FIRST_PAUSE
         )
-        pauses = [_next_check(int(job.controls.start.steps) + stride) for _, job in batch]
-        jobs = [job.pausing(pause) for (_, job), pause in zip(batch, pauses, strict=True)]
+        jobs = [
+            job.pausing(next_check(int(job.controls.start.steps) + max(stride, 1)))
+            for _, job in batch
+        ]
         fits = self._run(jobs + [jobs[-1].pausing(0)] * (self.size - len(jobs)))
-        for i, (index, job) in enumerate(batch):
+        for i, (index, _) in enumerate(batch):
             fit = member(fits, i)
-            left = int(job.controls.max_steps) - int(fit.steps - job.controls.start.steps)
-            if fit.steps == pauses[i] and left > 0 and fit.status != Status.DIVERGED:
-                job = replace(job, controls=job.controls._replace(max_steps=np.int32(left)))
-                self.waiting.append((index, job.starting_from(fit.state)))
+            if jobs[i].is_paused(fit):
+                self.waiting.append((index, jobs[i].continuing(fit)))
             else:
                 self.finished_at.append(int(fit.steps))
                 yield index, to_host(fit)
@@ -134,8 +134,8 @@ def _run_batch(structure: Any, axes: tuple[int | None, ...], leaves: list[Any]) 
     return jax.vmap(lambda *leaves: jax.tree.unflatten(structure, leaves).run(), axes)(*leaves)
 
 
-def _next_check(step: int) -> int:
-    return int(CHECKS[min(np.searchsorted(CHECKS, max(step, 1)), len(CHECKS) - 1)])
+def next_check(step: int) -> int:
+    return int(CHECKS[min(np.searchsorted(CHECKS, step), len(CHECKS) - 1)])
 
 
 def run_jobs(jobs: Iterable[tuple[int, Job]], size: int) -> Iterator[tuple[int, Fit]]:

@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from ..data import SparseMatrix, Stored, check_entries
+from ..data.checks import readable
 from ..fit import Fit
 from ..fit.job import Job
 from ..objectives.terms import Objective, Shapes
@@ -133,9 +134,8 @@ def _traced(
     if programs[label] is None:
         return None
     program, like = programs[label]
-    return jax.tree.unflatten(
-        jax.tree.structure(like), jaxpr_as_fun(program)(*jax.tree.leaves(floats))
-    )
+    leaves = jaxpr_as_fun(program)(*jax.tree.leaves(floats))
+    return jax.tree.unflatten(jax.tree.structure(like), map(readable, leaves))
 
 
 def padded_ranks(ranks: set[int], possible: bool) -> dict[int, int]:

@@ -152,6 +152,8 @@ def consensus(
     """
     rank, restarts = whole_number(rank, "rank", 1), whole_number(restarts, "restarts", 2)
     design, members = plan(X, [rank], None, restarts, key, memory, options | {"init": "random"})
+    # With nothing fixed, but as a mask, the runs share their program with the last fit.
+    design.options.setdefault("fixed", np.empty((0, design.X.shape[1])))
     by_rank = objectives_by_rank(objective, design, members)
     vary = _resampling(resample, objective, design.key)
     fits = collect(

@@ -215,6 +215,14 @@ def test_transformations_compose_in_any_order(x64):
         assert composed(strengths)[1] == close(slope, rel=1e-6)
 
 
+def test_a_number_that_acts_on_one_factor_alone(x64):
+    def fn(strength):
+        objective = jnmf.frobenius() + jnmf.l2(0.1, "W") + jnmf.l2(strength, "H")
+        return probes(jnmf.factorize(noisy(dtype=float), RANK, objective, **TIGHT))
+
+    assert_matches_differences(fn, jnp.full(20, 0.1))
+
+
 def test_second_derivatives_of_the_value_are_right(x64):
     def value(strength):
         return jnmf.factorize(

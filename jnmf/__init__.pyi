@@ -1,0 +1,69 @@
+from . import graphs, io, nn, plot, weights
+from .data import prepare
+from .estimator import NMF
+from .fit import Fit, Implicit, Status, Unrolled, factorize, transform
+from .io.models import load, save
+from .labelled import Model, factorize_anndata
+from .objectives.custom import loss, penalty
+from .objectives.losses import beta_divergence, frobenius, huber, itakura_saito, kl
+from .objectives.penalties import (
+    graph,
+    kl_sparsity,
+    l1,
+    l2,
+    overlap,
+    pe_nmf,
+    simplex,
+    weighted_graph,
+)
+from .objectives.terms import Objective
+from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
+from .workflows.error_graph import error_graph_nmf
+from .workflows.stability import consensus, select_rank
+from .workflows.sweeps import sweep
+from .workflows.tuning import tune
+
+__all__ = [
+    "ALS",
+    "HALS",
+    "NMF",
+    "Fit",
+    "Implicit",
+    "Model",
+    "MultiplicativeUpdates",
+    "Objective",
+    "ProjectedGradient",
+    "Status",
+    "Unrolled",
+    "beta_divergence",
+    "consensus",
+    "error_graph_nmf",
+    "factorize",
+    "factorize_anndata",
+    "frobenius",
+    "graph",
+    "graphs",
+    "huber",
+    "io",
+    "itakura_saito",
+    "kl",
+    "kl_sparsity",
+    "l1",
+    "l2",
+    "load",
+    "loss",
+    "nn",
+    "overlap",
+    "pe_nmf",
+    "penalty",
+    "plot",
+    "prepare",
+    "save",
+    "select_rank",
+    "simplex",
+    "sweep",
+    "transform",
+    "tune",
+    "weighted_graph",
+    "weights",
+]

@@ -1,0 +1,182 @@
+"""What each command does."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import matplotlib
+import pandas as pd
+import platformdirs
+
+import jnmf
+
+from ..io import Table
+from ..objectives.terms import Objective
+from ..workflows.single import fit_once, with_missing
+from .inputs import in_terms_of, objective_builder, read_data, read_weights, say
+from .outputs import Results, check_folder
+
+
+@dataclass
+class Task:
+    a: SimpleNamespace
+    table: Table
+    build: Callable[..., Objective]
+    results: Results
+
+    @property
+    def strengths(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name in ("alpha", "beta", "lam")
+            if (value := getattr(self.a, name)) is not None
+        }
+
+    @property
+    def options(self) -> dict[str, Any]:
+        a = self.a
+        return {
+            "restarts": a.restarts,
+            "key": a.seed,
+            "tol": a.tol,
+            "max_steps": a.max_steps,
+            "allow_negative": a.allow_negative,
+        }
+
+    def masked(self, **strengths: Any) -> Objective:
+        return with_missing(self.table.X, self.build(**strengths))
+
+
+def fit(task: Task, rank: int | None = None) -> tuple[Any, dict[str, Any]]:
+    objective = task.build(**task.strengths)
+    return fit_once(
+        task.table.X, rank or task.a.rank, objective, progress=None, **task.options
+    ), task.strengths
+
+
+def sweep(task: Task) -> tuple[Any, dict[str, Any]]:
+    a = task.a
+    result = jnmf.sweep(
+        task.table.X,
+        a.ranks,
+        task.masked,
+        task.strengths,
+        holdout=a.holdout,
+        checkpoint=a.checkpoint,
+        **task.options,
+    )
+    best = result.best_params
+    say(f"Lowest held-out error: {', '.join(f'{name} {value:g}' for name, value in best.items())}.")
+    task.results.add("Sweep", jnmf.plot.sweep(result), "sweep.csv", result.table())
+    return result.best, {name: best[name] for name in task.strengths}
+
+
+def rank(task: Task) -> tuple[Any, dict[str, Any]]:
+    a = task.a
+    result = jnmf.select_rank(
+        task.table.X,
+        a.ranks,
+        task.masked(**task.strengths),
+        holdout=a.holdout,
+        checkpoint=a.checkpoint,
+        **task.options,
+    )
+    edge = (
+        " It is the highest that was tried, so try higher ones."
+        if result.rank == max(a.ranks)
+        else ""
+    )
+    say(f"Recommended rank: {result.rank}.{edge}")
+    task.results.add(
+        "Choice of rank", jnmf.plot.rank_selection(result), "ranks.csv", result.table()
+    )
+    return fit(task, result.rank)
+
+
+def consensus(task: Task) -> tuple[Any, dict[str, Any]]:
+    a, objective = task.a, task.masked(**task.strengths)
+    result = jnmf.consensus(
+        task.table.X,
+        a.rank,
+        objective,
+        resample=a.resample,
+        checkpoint=a.checkpoint,
+        **task.options,
+    )
+    say(
+        f"Kept {result.kept.sum()} of {a.restarts} runs. The least stability is {result.stability.min():.2f}."
+    )
+    names = jnmf.Model(result.fit, objective).components
+    table = pd.DataFrame(
+        {"component": names, "stability": result.stability, "spread": result.spread}
+    )
+    picture = jnmf.plot.consensus_matrix(result) if len(result.W) > 2 else None
+    task.results.add("Consensus", picture, "stability.csv", table)
+    return result.fit, task.strengths
+
+
+def _factorize(name: str, a: SimpleNamespace, table: Table, weights: Any, results: Results) -> None:
+    task = Task(a, table, objective_builder(a, table.X, weights), results)
+    found, strengths = {"fit": fit, "sweep": sweep, "rank": rank, "consensus": consensus}[name](
+        task
+    )  # type: ignore[operator]
+    if found.status is jnmf.Status.COLLAPSED:
+        raise ValueError("Every component came out zero. Use a smaller --beta or --alpha.")
+    if found.status not in (jnmf.Status.CONVERGED, jnmf.Status.MAX_STEPS):
+        raise ValueError(
+            f"The fit failed as {found.status.name}. Rescale the data, or try another loss."
+        )
+    ending = (
+        "Converged after" if found.converged else "Warning: not converged after (see --max-steps)"
+    )
+    say(f"{ending} {found.steps} steps, at a loss of {found.loss:.6g}.")
+    if found.dead.any():
+        say(f"Warning: {found.dead.sum()} components are zero. A lower rank would do.")
+    model = jnmf.Model(found, task.build(**strengths), table.samples, table.features)
+    results.add_model(model, table.X, {"loss function": a.loss, **strengths})
+
+
+def _transform(
+    a: SimpleNamespace, model: Any, table: Table, weights: Any, results: Results
+) -> None:
+    loss = model.objective.loss
+    if loss.tied_to_rows and weights is None:
+        raise ValueError(
+            "The model was fitted with weights. Give these samples' --weights or --uncertainty."
+        )
+    terms = tuple(term for term in model.objective.terms if term is loss or not term.tied_to_rows)
+    if len(terms) < len(model.objective.terms):
+        say("Penalties over the training samples, such as their graph, are left out.")
+    objective = (
+        Objective(terms)
+        if weights is None
+        else Objective(terms).with_weights(jnmf.frobenius(weights).loss.weights)
+    )
+    results.tables["W.csv"] = model.transform(
+        table, objective, same_rows=True, allow_negative=a.allow_negative
+    )
+
+
+def run(name: str, arguments: dict[str, Any]) -> None:
+    a = SimpleNamespace(**arguments)
+    check_folder(a.out, a.force, [a.file, a.weights, a.uncertainty, getattr(a, "model", None)])
+    matplotlib.use("Agg")
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jnmf"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    model = None
+    if name == "transform":
+        model = jnmf.load(a.model / "model.jnmf" if a.model.is_dir() else a.model)
+    table, summary = read_data(a, model and model.features)
+    results = Results(summary)
+    try:
+        weights = read_weights(a, table)
+        if model is None:
+            _factorize(name, a, table, weights, results)
+        else:
+            _transform(a, model, table, weights, results)
+    except ValueError as error:
+        raise in_terms_of(table, error) from None
+    say(f"Wrote {', '.join(results.write(a.out, a.force))} to {a.out}.")

@@ -1,0 +1,115 @@
+"""From the command's arguments to a table and an objective."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import click
+import numpy as np
+import scipy.sparse
+
+import jnmf
+
+from ..io import Table
+
+LOSSES = {"frobenius": jnmf.frobenius, "kl": jnmf.kl, "itakura-saito": jnmf.itakura_saito}
+PARAMETRIC = {"huber": jnmf.huber, "beta": jnmf.beta_divergence}
+
+
+def say(text: str) -> None:
+    # A label must not be able to send the terminal commands.
+    click.echo(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), err=True)
+
+
+def _read(path: Path, a: SimpleNamespace) -> Table:
+    table = jnmf.io.read(
+        path,
+        header=a.header,
+        labels=a.labels,
+        decimal=a.decimal,
+        encoding=a.encoding,
+        sheet=a.sheet,
+        layer=a.layer,
+    )
+    return table.T if a.transpose else table
+
+
+def _values(X: Any) -> np.ndarray:
+    return X.tocoo().data if scipy.sparse.issparse(X) else X
+
+
+def read_data(a: SimpleNamespace, features: Any = None) -> tuple[Table, str]:
+    """The table, and a line that describes it."""
+    table = _read(a.file, a).aligned(features)
+    missing = int(np.isnan(_values(table.X)).sum())
+    rows, columns = table.X.shape
+    summary = f"{a.file.name}: {rows:,} samples x {columns:,} features, {missing:,} missing cells"
+    say(f"Read {summary}.")
+    for note in table.notes:
+        say(f"  {'In the file, ' + note if a.transpose else note[0].upper() + note[1:]}.")
+    if missing == rows * columns:
+        raise ValueError("Every cell is missing.")
+    return table, summary
+
+
+def read_weights(a: SimpleNamespace, table: Table) -> Any:
+    if a.weights and a.uncertainty:
+        raise ValueError("Give either --weights or --uncertainty, not both.")
+    if (path := a.weights or a.uncertainty) is None:
+        return None
+    given = _read(path, a).aligned(table.features, f"features of {path.name}")
+    given = given.T.aligned(table.samples, f"samples of {path.name}").T
+    if given.X.shape != table.X.shape:
+        raise ValueError(
+            f"{path.name} has shape {given.X.shape}, but the data has {table.X.shape}."
+        )
+    if a.uncertainty:
+        return jnmf.weights.uncertainty(given.X)
+    return given.X if scipy.sparse.issparse(given.X) else np.where(np.isnan(given.X), 0, given.X)
+
+
+def in_terms_of(table: Table, error: ValueError) -> ValueError:
+    """An error of the library, with a cell named by its labels, and arguments as options."""
+
+    def cell(match: re.Match[str]) -> str:
+        names = [
+            int(i) + 1 if labels is None else labels[int(i)]
+            for i, labels in zip(match.groups()[1:], table[1:3], strict=True)
+        ]
+        what = {"X": "the value", "u": "the uncertainty"}.get(match[1], "the weight")
+        return f"{what} for sample {names[0]!r}, feature {names[1]!r}"
+
+    text = re.sub(r"\b(X|u|weights)\[(\d+), (\d+)\]", cell, str(error))
+    return ValueError(text.replace("allow_negative=True", "--allow-negative"))
+
+
+def objective_builder(a: SimpleNamespace, X: Any, weights: Any) -> Any:
+    """A function from whichever of `alpha`, `beta` and `lam` were given to the objective."""
+    name, _, number = a.loss.partition(":")
+    if name in LOSSES and not number:
+        loss = LOSSES[name](weights)
+    elif name in PARAMETRIC and re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", number):
+        loss = PARAMETRIC[name](float(number), weights)
+    else:
+        raise ValueError(
+            f"--loss must be frobenius, kl, itakura-saito, huber:DELTA or beta:BETA, not {a.loss!r}."
+        )
+    neighbours = None
+    if a.lam is not None:
+        points = X if scipy.sparse.issparse(X) else np.ma.masked_invalid(X)
+        if isinstance(
+            points, np.ma.MaskedArray
+        ):  # for the search alone, a gap is the feature's mean
+            points = np.where(np.isnan(X), points.mean(axis=0).filled(0), X)
+        neighbours = jnmf.prepare(jnmf.graphs.knn(points, a.neighbours))
+
+    def build(alpha: Any = None, beta: Any = None, lam: Any = None) -> Any:
+        terms = [
+            alpha is not None and jnmf.overlap(alpha, on="H"),
+            beta is not None and jnmf.l1(beta, on="W"),
+            lam is not None and jnmf.graph(neighbours, lam, on="W"),
+        ]
+        return sum(filter(None, terms), loss)
+
+    return build

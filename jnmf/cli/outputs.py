@@ -1,0 +1,130 @@
+"""The results folder: tables, the model and the report."""
+
+import base64
+import csv
+import html
+import io
+import re
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import matplotlib.pyplot as plt
+import pandas as pd
+
+import jnmf
+
+NAMES = ("W.csv", "H.csv", "model.jnmf", "report.html", "sweep.csv", "ranks.csv", "stability.csv")
+# The report draws this many components and lists this many rows; the tables have them all.
+SHOWN_COMPONENTS, SHOWN_ROWS = 32, 100
+# Up to this many features, a component is also drawn as a whole.
+PROFILE_FEATURES = 500
+
+STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
+h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin-top: 2rem }
+img { max-width: 100% } table { border-collapse: collapse; border: 0; font-variant-numeric: tabular-nums }
+th, td { border: 0; border-bottom: 1px solid #ddd; padding: .2rem .8rem; text-align: right }
+"""
+
+
+def check_folder(out: Path, force: bool, inputs: list[Path | None]) -> None:
+    present = [out / name for name in NAMES if (out / name).exists()]
+    for path in filter(None, inputs):
+        if any(path.samefile(other) for other in present) or (
+            present and path.samefile(out) and (path / "model.jnmf").exists()
+        ):
+            raise ValueError(
+                f"Writing to {out} would replace {path}, which is an input. Use another --out."
+            )
+    if present and not force:
+        raise ValueError(
+            f"{out} already holds {present[0].name}. Use another --out, or --force to replace it."
+        )
+
+
+def as_text(label: Any) -> Any:
+    """A spreadsheet would run a label that starts like a formula, unless an apostrophe leads."""
+    formula = isinstance(label, str) and re.match(r"\s*[=+\-@]|[\t\r]", label)
+    return f"'{label}" if formula and not re.fullmatch(r"-\d+(\.\d+)?", label) else label
+
+
+@dataclass
+class Results:
+    title: str
+    tables: dict[str, pd.DataFrame] = field(default_factory=dict)
+    sections: list[str] = field(default_factory=list)
+    model: Any = None
+
+    def add(
+        self, heading: str, figure: Any, name: str | None = None, table: pd.DataFrame | None = None
+    ) -> None:
+        section = f"<h2>{html.escape(heading)}</h2>\n"
+        if figure is not None:
+            picture = io.BytesIO()
+            with warnings.catch_warnings():
+                warnings.filterwarnings(
+                    "ignore", "Glyph .* missing"
+                )  # the tables have such labels whole
+                figure.savefig(picture, format="png", dpi=90)
+            plt.close(figure)
+            section += f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">\n'
+        if table is not None:
+            section += table.to_html(index=False, max_rows=SHOWN_ROWS, float_format="{:.5g}".format)
+            if name is not None:
+                self.tables[name] = table.set_index(table.columns[0])
+        self.sections.append(section)
+
+    def add_model(self, model: Any, X: Any, settings: dict[str, Any]) -> None:
+        fit, self.model = model.fit, model
+        self.tables |= {"W.csv": model.W, "H.csv": model.H}
+        facts = {"rank": len(fit.H), **settings, "status": fit.status.name, "steps": int(fit.steps)}
+        self.add(
+            "Fit",
+            None,
+            table=pd.DataFrame([facts | {"objective": float(fit.value), "loss": float(fit.loss)}]),
+        )
+        self.sections.insert(0, self.sections.pop())
+        shown = SimpleNamespace(H=fit.H[:SHOWN_COMPONENTS])
+        more = f" (the first {SHOWN_COMPONENTS})" if len(fit.H) > SHOWN_COMPONENTS else ""
+        if model.features is not None:
+            self.add(f"Leading features{more}", jnmf.plot.components(shown, names=model.features))
+        if model.features is None or fit.H.shape[1] <= PROFILE_FEATURES:
+            self.add(f"Components over all features{more}", jnmf.plot.components(shown))
+        self.add("Residual", jnmf.plot.error_map(X, fit))
+        self.add("Convergence", jnmf.plot.convergence(fit))
+
+    def write(self, out: Path, force: bool) -> list[str]:
+        """Everything is written beside its place first, and only then moved there."""
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix=".jnmf-", dir=out if out.exists() else out.parent
+        ) as scratch:
+            draft = Path(scratch, "results")
+            draft.mkdir()
+            for name, table in self.tables.items():
+                safe = table.rename(index=as_text, columns=as_text).rename_axis(
+                    index=as_text(table.index.name)
+                )
+                safe.to_csv(draft / name, quoting=csv.QUOTE_MINIMAL)
+            if self.model is not None:
+                jnmf.save(draft / "model.jnmf", self.model)
+                title = html.escape(self.title)
+                head = f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>'
+                (draft / "report.html").write_text(
+                    "\n".join([head, f"<h1>{title}</h1>", *self.sections, "</html>\n"]), "utf-8"
+                )
+            written = [name for name in NAMES if (draft / name).exists()]
+            check_folder(out, force, [])
+            if not out.exists():
+                draft.rename(out)
+                return written
+            for name in NAMES:
+                if name in written:
+                    (draft / name).replace(out / name)
+                else:  # it would describe an earlier fit
+                    (out / name).unlink(missing_ok=True)
+        return written

@@ -1,0 +1,232 @@
+"""The scikit-learn estimator."""
+
+import warnings
+from numbers import Integral, Real
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_array, check_random_state
+from sklearn.utils._param_validation import Interval, StrOptions
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from . import HALS, MultiplicativeUpdates, Objective, Status, beta_divergence, l1, l2
+from .solvers import Solver
+from .workflows.single import fit_once, transform_once
+
+BETAS = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}
+SOLVERS = {"auto": None, "cd": HALS(), "mu": MultiplicativeUpdates()}
+STARTS = {
+    None: "auto",
+    "nndsvd": "nndsvd",
+    "nndsvda": "auto",
+    "nndsvdar": "auto",
+    "random": "random",
+    "spa": "spa",
+}
+# scikit-learn's defaults, from which `tol` is read and which `tol=0` falls back on.
+USUAL_TOL, USUAL_STEPS = 1e-4, 200
+
+
+class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """A drop-in for `sklearn.decomposition.NMF`, with the same parameters and objective:
+
+        loss(X, WH) + n_features · alpha_W · net(W) + n_samples · alpha_H · net(H)
+        net(F) = l1_ratio · ‖F‖₁ + (1 − l1_ratio)/2 · ‖F‖²
+
+    NaN in `X` is missing. These parameters differ or are new:
+
+    Args:
+        solver: Also `"auto"`, or a jnmf solver.
+        tol: On scikit-learn's scale: `1e-4` is jnmf's default tolerance, which other values move
+            by their fourth root, from a tenth of it to three times. `0` takes `max_iter` steps.
+        max_iter: `None` is the solver's own limit.
+        shuffle: Accepted and ignored: coordinates are always shuffled, the same way each time.
+        objective: A jnmf objective, in place of `beta_loss`, `alpha_W`, `alpha_H` and `l1_ratio`.
+        restarts: How many starts to keep the best of. All but the first are random.
+
+    Attributes:
+        components_, n_components_, reconstruction_err_, n_iter_: As in scikit-learn.
+        objective_: What was minimised.
+        status_: How the fit ended.
+    """
+
+    _parameter_constraints: ClassVar[dict[str, Any]] = {
+        "n_components": [Interval(Integral, 1, None, closed="left"), None, StrOptions({"auto"})],
+        "init": [StrOptions({"custom", *filter(None, STARTS)}), None],
+        "solver": [StrOptions(set(SOLVERS)), Solver],
+        "beta_loss": [StrOptions(set(BETAS)), Real],
+        "tol": [Interval(Real, 0, None, closed="left")],
+        "max_iter": [Interval(Integral, 1, None, closed="left"), None],
+        "random_state": ["random_state"],
+        "alpha_W": [Interval(Real, 0, None, closed="left")],
+        "alpha_H": [Interval(Real, 0, None, closed="left"), StrOptions({"same"})],
+        "l1_ratio": [Interval(Real, 0, 1, closed="both")],
+        "verbose": ["verbose"],
+        "shuffle": ["boolean"],
+        "objective": [Objective, None],
+        "restarts": [Interval(Integral, 1, None, closed="left")],
+    }
+
+    def __init__(
+        self,
+        n_components: int | str | None = "auto",
+        *,
+        init: str | None = None,
+        solver: Any = "auto",
+        beta_loss: float | str = "frobenius",
+        tol: float = USUAL_TOL,
+        max_iter: int | None = None,
+        random_state: Any = None,
+        alpha_W: float = 0.0,
+        alpha_H: float | str = "same",
+        l1_ratio: float = 0.0,
+        verbose: int = 0,
+        shuffle: bool = False,
+        objective: Objective | None = None,
+        restarts: int = 1,
+    ) -> None:
+        self.n_components = n_components
+        self.init = init
+        self.solver = solver
+        self.beta_loss = beta_loss
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.alpha_W = alpha_W
+        self.alpha_H = alpha_H
+        self.l1_ratio = l1_ratio
+        self.verbose = verbose
+        self.shuffle = shuffle
+        self.objective = objective
+        self.restarts = restarts
+
+    def fit(self, X: Any, y: Any = None, **params: Any) -> "NMF":
+        self.fit_transform(X, **params)
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> np.ndarray:
+        """Learn `components_`, and return `W`. With `init="custom"`, `W` and `H` are the start."""
+        self._validate_params()
+        X = self._read(X, reset=True)
+        rank, start = self._start(X, W, H)
+        with jax.enable_x64(X.dtype == np.float64):
+            objective = self._objective(X.shape)
+            # scikit-learn's penalties act on the factors as they stand, with no scale pinned.
+            own_penalties = self.objective is None and bool(objective.penalties)
+            fit = _worded_as_scikit_learn(
+                fit_once,
+                X,
+                rank,
+                objective,
+                self.restarts,
+                bool(self.verbose),
+                **start,
+                solver=SOLVERS[self.solver] if isinstance(self.solver, str) else self.solver,
+                normalize=None if own_penalties else "auto",
+                tol=objective.loss.tol * np.clip((self.tol / USUAL_TOL) ** 0.25, 0.1, 3)
+                if self.tol
+                else 0,
+                max_steps=self.max_iter or (None if self.tol else USUAL_STEPS),
+            )
+        if fit.status in (Status.DIVERGED, Status.INVALID_INPUT):
+            raise ValueError(
+                "The objective stopped being finite. Check it, or use a smaller learning rate."
+            )
+        if fit.status is Status.MAX_STEPS and self.tol:
+            message = f"Maximum number of iterations {fit.steps} reached. Increase it to improve convergence."
+            warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        if fit.status is Status.COLLAPSED:
+            warnings.warn(
+                "Every component is zero. Use a weaker penalty.", ConvergenceWarning, stacklevel=2
+            )
+        W, H = fit.W, fit.H
+        if (
+            self.objective is None and not own_penalties
+        ):  # share the scale, as scikit-learn's start does
+            share = np.sqrt(np.linalg.norm(W, axis=0))
+            share[share == 0] = 1
+            W, H = W / share, H * share[:, None]
+        self.components_, self.n_components_, self.n_iter_ = H, rank, max(int(fit.steps), 1)
+        self.reconstruction_err_ = np.sqrt(2 * max(float(fit.loss), 0))
+        self.objective_, self.status_ = objective, fit.status
+        return W
+
+    def transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = self._read(X, reset=False)
+        with jax.enable_x64(X.dtype == np.float64):
+            return _worded_as_scikit_learn(transform_once, X, self.components_, self.objective_)
+
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return check_array(X, accept_sparse=True) @ self.components_
+
+    def _read(self, X: Any, reset: bool) -> Any:
+        # The engine checks the entries, and says where a bad one is.
+        return validate_data(
+            self,
+            X,
+            accept_sparse=("csr", "csc"),
+            dtype=[np.float64, np.float32],
+            ensure_all_finite=False,
+            reset=reset,
+        )
+
+    def _start(self, X: Any, W: Any, H: Any) -> tuple[int, dict[str, Any]]:
+        rank = X.shape[1] if self.n_components in (None, "auto") else self.n_components
+        if self.init != "custom":
+            if W is not None or H is not None:
+                warnings.warn(
+                    "When init!='custom', provided W or H are ignored.",
+                    RuntimeWarning,
+                    stacklevel=3,
+                )
+            random = self.init == "random" or self.restarts > 1
+            key = check_random_state(self.random_state).randint(2**31 - 1) if random else None
+            return int(rank), {"init": STARTS[self.init], "key": key}
+        if W is None or H is None or self.restarts > 1:
+            raise ValueError(
+                "init='custom' needs both W and H passed to fit, and takes no restarts."
+            )
+        return len(H) if self.n_components == "auto" else int(rank), {"init": (W, H)}
+
+    def _objective(self, shape: tuple[int, int]) -> Objective:
+        alpha_H: Any = self.alpha_W if self.alpha_H == "same" else self.alpha_H
+        beta = BETAS.get(self.beta_loss, self.beta_loss)  # type: ignore[arg-type]
+        if self.objective is not None:
+            if beta != 2 or self.alpha_W or alpha_H:
+                raise ValueError(
+                    "With objective=, put the loss and penalties in it, and not in beta_loss or alpha_W."
+                )
+            return self.objective
+        objective = beta_divergence(beta)
+        for on, strength in [("W", shape[1] * self.alpha_W), ("H", shape[0] * alpha_H)]:
+            for term, share in [(l1, self.l1_ratio), (l2, 1 - self.l1_ratio)]:
+                if strength * share:
+                    objective += term(strength * share, on)
+        return objective
+
+    @property
+    def _n_features_out(self) -> int:
+        return len(self.components_)
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.positive_only = tags.input_tags.sparse = tags.input_tags.allow_nan = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+def _worded_as_scikit_learn(call: Any, *arguments: Any, **options: Any) -> Any:
+    """Its checks, and programs written for it, look for this phrase."""
+    try:
+        return call(*arguments, **options)
+    except ValueError as error:
+        if " is negative" in str(error) or "non-negative, but" in str(error):
+            raise ValueError(
+                f"Negative values in data passed to NMF: {str(error).split('. ')[0]}."
+            ) from None
+        raise

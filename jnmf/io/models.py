@@ -1,0 +1,212 @@
+"""Saving and loading a model: a zip of NumPy arrays with a JSON header, and no pickle.
+
+Terms are stored by their public names and arguments, so that the format does not follow the classes.
+"""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from ..data import SparseMatrix, Weights, prepare
+from ..files import replacing
+from ..fit import Fit, Status
+from ..fit.result import CHECKS
+from ..labelled import Model
+from ..objectives import custom, losses, penalties
+from ..objectives.terms import NAMES, Objective, Simplex
+
+FORMAT = 1
+
+# For each class, the function that builds it and the arguments that it keeps as fields.
+TERMS: dict[type, tuple[Callable[..., Objective], tuple[str, ...]]] = {
+    losses.Frobenius: (losses.frobenius, ("weights",)),
+    losses.KullbackLeibler: (losses.kl, ("weights",)),
+    losses.ItakuraSaito: (losses.itakura_saito, ("weights",)),
+    losses.BetaDivergence: (losses.beta_divergence, ("beta", "weights")),
+    losses.Huber: (losses.huber, ("delta", "weights")),
+    custom.CustomLoss: (custom.loss, ("weights",)),
+    penalties.L1: (penalties.l1, ("strength",)),
+    penalties.L2: (penalties.l2, ("strength",)),
+    penalties.Overlap: (penalties.overlap, ("strength",)),
+    penalties.KLSparsity: (penalties.kl_sparsity, ("strength", "target")),
+    penalties.Graph: (penalties.graph, ("adjacency", "strength")),
+    custom.CustomPenalty: (custom.penalty, ("strength",)),
+    Simplex: (penalties.simplex, ()),
+}
+BUILDERS = {build.__name__: build for build, _ in TERMS.values()}
+
+
+def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> None:
+    """Write a `Model`, or a `Fit` with its `objective`. An interrupted write changes nothing.
+
+    A function of your own is saved only by name, and `load` asks for it again.
+    """
+    if isinstance(model, Fit):
+        objective = objective or getattr(model, "objective", None)
+        if objective is None:
+            raise ValueError(
+                "A fit does not know its objective. Pass it: save(path, fit, objective)."
+            )
+        model = Model(model, objective)
+    elif not isinstance(model, Model) or objective is not None:
+        raise ValueError(
+            "save takes a Model alone, or a Fit and its objective. Pickle an estimator."
+        )
+    arrays: dict[str, Any] = {}
+
+    def store(value: Any) -> Any:
+        if value is None:
+            return None
+        if isinstance(value, Weights):
+            return {
+                "weights": {
+                    name: store(getattr(value, name))
+                    for name in ("rows", "columns", "entries", "background")
+                }
+            }
+        if isinstance(value, SparseMatrix):
+            csr = value.to_scipy()
+            return {
+                "csr": [store(part) for part in (csr.data, csr.indices, csr.indptr)],
+                "shape": csr.shape,
+            }
+        arrays[f"array{len(arrays)}"] = np.asarray(value)
+        return {"array": f"array{len(arrays) - 1}"}
+
+    terms: list[dict[str, Any]] = []
+    for term in model.objective.terms:
+        build, fields = TERMS[type(term)]
+        entry: dict[str, Any] = {
+            "term": build.__name__,
+            "arguments": {name: store(getattr(term, name)) for name in fields},
+        }
+        sides = (term.side,) if isinstance(term, Simplex) else getattr(term, "sides", ())
+        if len(sides) == 1:
+            entry["on"] = NAMES[sides[0]]
+        if term.is_custom:
+            taken = term.name in (earlier.get("function") for earlier in terms)
+            entry["function"] = f"{term.name} {len(terms)}" if taken else term.name
+        terms.append(entry)
+    fit = model.fit
+    header = {
+        "jnmf": FORMAT,
+        "objective": terms,
+        "samples": _store_labels(model.samples),
+        "features": _store_labels(model.features),
+        "status": fit.status.name,
+    }
+    arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
+    arrays |= {"history_steps": fit.history.steps, "history_values": fit.history.values}
+    with replacing(Path(path)) as file:
+        np.savez_compressed(
+            file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays
+        )
+
+
+def load(path: Any, functions: dict[str, Callable[..., Any]] | None = None) -> Model:
+    """Read what `save` wrote. `functions` gives back custom functions by name.
+
+    Without them the factors still load, and only using the objective is an error.
+    """
+    content = io.BytesIO(Path(path).read_bytes())
+    try:
+        if not zipfile.is_zipfile(content):
+            raise zipfile.BadZipFile("it is not a whole zip file")
+        content.seek(0)
+        arrays = dict(np.load(content))
+        header = json.loads(arrays["header"].tobytes())
+        if header["jnmf"] <= FORMAT:
+            # What was saved in float64 stays so.
+            with jax.enable_x64(True):
+                return _model(header, arrays, functions or {})
+    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise ValueError(
+            f"{path} is not a jnmf model, or is cut short or damaged ({error})."
+        ) from None
+    raise ValueError(
+        f"{path} has format {header['jnmf']}, and this jnmf reads up to {FORMAT}. Upgrade jnmf."
+    )
+
+
+def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, Any]) -> Model:
+    def fetch(stored: Any) -> Any:
+        if stored is None:
+            return None
+        if "weights" in stored:
+            parts = {name: fetch(part) for name, part in stored["weights"].items()}
+            return Weights(
+                **parts
+                | {"entries": None if parts["entries"] is None else prepare(parts["entries"])}
+            )
+        if "csr" in stored:
+            matrix = scipy.sparse.csr_array(
+                tuple(map(fetch, stored["csr"])), tuple(stored["shape"])
+            )
+            matrix.check_format(full_check=True)
+            return matrix
+        return arrays[stored["array"]]
+
+    terms = []
+    for entry in header["objective"]:
+        arguments = {name: fetch(value) for name, value in entry["arguments"].items()}
+        if "on" in entry:
+            arguments["on"] = entry["on"]
+        if "function" in entry:
+            arguments["fn"] = functions.get(entry["function"]) or _absent(entry["function"])
+        terms += BUILDERS[entry["term"]](**arguments).terms
+    steps, values = arrays["history_steps"], arrays["history_values"]
+    history = values[np.minimum(np.searchsorted(steps, CHECKS), len(steps) - 1)]
+    numbers = {name: arrays[name] for name in ("W", "H", "value", "loss", "kkt", "steps")}
+    fit = Fit(
+        **numbers,
+        _status=np.array(Status[header["status"]], np.int32),
+        _history=history,
+        state=None,
+    )  # type: ignore[arg-type]
+    return Model(
+        fit, Objective(tuple(terms)), _labels(header["samples"]), _labels(header["features"])
+    )
+
+
+def _absent(name: str) -> Callable[..., Any]:
+    def ask(*_: Any) -> Any:
+        raise ValueError(
+            f"This model's objective needs your function: load(path, functions={{{name!r}: ...}})."
+        )
+
+    ask.__name__ = name
+    return ask
+
+
+def _store_labels(labels: pd.Index | None) -> Any:
+    """Numbers, dates and text keep their type, level by level. Anything else becomes text."""
+    if labels is None:
+        return None
+    levels = []
+    for level in map(labels.get_level_values, range(labels.nlevels)):
+        values = [v if isinstance(v, str | int | float | None) else str(v) for v in level.tolist()]
+        kind = str(level.dtype) if level.dtype.kind in "iufbmM" else None
+        levels.append(
+            {
+                "name": None if level.name is None else str(level.name),
+                "type": kind,
+                "values": values,
+            }
+        )
+    return levels
+
+
+def _labels(levels: Any) -> pd.Index | None:
+    if levels is None:
+        return None
+    parts = [pd.Index(level["values"], level["type"], name=level["name"]) for level in levels]
+    return parts[0] if len(parts) == 1 else pd.MultiIndex.from_arrays(parts)

@@ -1,0 +1,124 @@
+import os
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+
+import jnmf
+from jnmf.cli import main
+from tests.helpers import distance, noisy
+
+FRAME = pd.DataFrame(noisy(), [f"s{i}" for i in range(30)], [f"f{j}" for j in range(20)])
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # no cache in the user's home
+    FRAME.to_csv("data.csv")
+    return tmp_path
+
+
+def run(command, code=0):
+    result = CliRunner().invoke(main, command.split(), catch_exceptions=False)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
+def table(path):
+    return pd.read_csv(path, index_col=0)
+
+
+def test_fit_writes_labelled_results_and_transform_reproduces_them(folder):
+    gappy = FRAME.copy()
+    gappy.iloc[3, 4] = np.nan
+    gappy.T.to_csv("genes.csv")
+    output = run("fit genes.csv --transpose --rank 3 --loss kl --beta 0.01 --out out")
+    assert "30 samples x 20 features, 1 missing cells" in output and "Converged" in output
+    W, H = table("out/W.csv"), table("out/H.csv")
+    assert distance((W @ H).loc[FRAME.index, FRAME.columns], FRAME) < 0.25
+    assert "data:image/png;base64," in (folder / "out/report.html").read_text()
+    gappy.iloc[:, ::-1].to_csv("new.csv")
+    run("transform new.csv --model out --out new")
+    pd.testing.assert_frame_equal(table("new/W.csv"), W, atol=1e-3)
+    assert "is an input" in run("transform new.csv --model out --out out --force", 1)
+
+
+def test_uncertainties_are_matched_by_name():
+    u = 0.1 + FRAME
+    u.iloc[::-1, ::-1].to_csv("u.csv")
+    run("fit data.csv --rank 3 --uncertainty u.csv --alpha 0.1 --lam 0.1 --out out")
+    fit = jnmf.load("out/model.jnmf").fit
+    assert fit.loss == pytest.approx((((FRAME - fit.W @ fit.H) / u) ** 2).sum().sum() / 2, rel=1e-3)
+    assert "--uncertainty" in run("transform data.csv --model out --out new", 1)
+    assert "left out" in run("transform data.csv --model out --uncertainty u.csv --out new")
+
+
+def test_sweep_rank_and_consensus():
+    assert "beta 0, rank 3" in run("sweep data.csv --ranks 1,3 --beta 0,1 --out a")
+    assert len(table("a/sweep.csv")) == 4
+    assert "Recommended rank: 3" in run("rank data.csv --ranks 2-4 --out b")
+    run("consensus data.csv --rank 3 --restarts 4 --out c")
+    assert table("c/stability.csv").stability.min() > 0.9
+    assert all(table(f"{out}/H.csv").shape == (3, 20) for out in "abc")
+
+
+def test_results_are_never_replaced_unasked_or_left_half_written(folder, monkeypatch):
+    run("fit data.csv --rank 3 --out out")
+    (folder / "out/notes.txt").write_text("mine")
+    before = {path: path.read_bytes() for path in (folder / "out").iterdir()}
+    assert "--force" in run("fit data.csv --rank 2 --out out", 1)
+
+    def full_disk(*_):
+        raise OSError("No space left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jnmf, "save", full_disk)
+        assert "No space left" in run("fit data.csv --rank 3 --beta 0.1 --out out --force", 1)
+        run("fit data.csv --rank 3 --out other", 1)
+    assert {path: path.read_bytes() for path in (folder / "out").iterdir()} == before
+    assert sorted(path.name for path in folder.iterdir()) == ["data.csv", "out"]
+    run("fit data.csv --rank 2 --out out --force")
+    assert len(table("out/H.csv")) == 2 and (folder / "out/notes.txt").read_text() == "mine"
+
+
+def test_labels_stay_text(folder):
+    labels = {"f0": "=1+1", "f1": "<script>x</script>", "f2": "$\\bad$ 遺伝子"}
+    FRAME.rename(columns=labels, index={"s0": "@cmd"}).rename_axis("+id").to_csv("<b>.csv")
+    run("fit <b>.csv --rank 3 --out out")
+    assert table("out/H.csv").columns[0] == "'=1+1"
+    assert (table("out/W.csv").index.name, table("out/W.csv").index[0]) == ("'+id", "'@cmd")
+    report = (folder / "out/report.html").read_text()
+    assert "<script" not in report and "&lt;b&gt;.csv" in report
+    assert jnmf.load("out/model.jnmf").features[:3].tolist() == list(labels.values())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("negative.csv", "the value for sample 's0', feature 'f0' is negative"),
+        ("data.csv --loss l1", "--loss must be"),
+        ("data.csv --beta -1", "non-negative"),
+        ("data.csv --beta 1e9", "came out zero"),
+        ("data.csv --uncertainty data.csv", "the uncertainty for sample 's0'"),
+        ("data.csv --encoding nonsense", "unknown encoding"),
+    ],
+)
+def test_an_error_is_one_line_and_writes_nothing(options, message, folder):
+    (FRAME - 5).to_csv("negative.csv")
+    last = run(f"fit {options} --rank 3 --out out", 1).splitlines()[-1]
+    assert last.startswith("Error: ") and message in last
+    assert not (folder / "out").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cache's place is set through XDG")
+def test_compilations_are_cached_for_the_user(folder):
+    environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
+    command = [sys.executable, "-m", "jnmf", "fit", "data.csv", "--rank", "3", "--out", "out"]
+    subprocess.run(command, env=environment, check=True, capture_output=True)
+    assert list((folder / "cache" / "jnmf").iterdir())
