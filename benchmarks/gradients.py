@@ -16,9 +16,7 @@ def measure(name, X, rank, objective, tol):
 
     def gradient(X, **options):
         """Its time, its temporary memory, and itself."""
-        both = jax.value_and_grad(
-            lambda X: (jnmf.factorize(X, rank, objective, **options).W * probe).sum()
-        )
+        both = jax.value_and_grad(lambda X: (jnmf.factorize(X, rank, objective, **options).W * probe).sum())
         program = jax.jit(both).lower(X).compile()
         seconds, (_, slope) = fastest(lambda: program(X))
         return (

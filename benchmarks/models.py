@@ -21,10 +21,7 @@ STEPS = 500
 
 def random_start(X, rank):
     rng, size = np.random.default_rng(0), np.sqrt(X.mean() / rank) * 2
-    return [
-        (size * rng.random(shape)).astype(np.float32)
-        for shape in [(len(X), rank), (rank, X.shape[1])]
-    ]
+    return [(size * rng.random(shape)).astype(np.float32) for shape in [(len(X), rank), (rank, X.shape[1])]]
 
 
 def compare(name, peer, seconds, X, rank, objective, W, H, **options):
@@ -43,9 +40,7 @@ def weighted(name, X, weights, rank):
 
     def peer():
         with contextlib.redirect_stdout(None):
-            return wNMF(n_components=rank, random_state=0, verbose=0).fit(
-                X=full.copy(), W=dense.copy()
-            )
+            return wNMF(n_components=rank, random_state=0, verbose=0).fit(X=full.copy(), W=dense.copy())
 
     peer()
     seconds, model = fastest(peer)
@@ -62,10 +57,7 @@ def air_quality():
             Path(FOLDER, "files", "epa_pmf", f"Dataset-{site}{suffix.format(kind)}")
             for kind in ("con", "unc")
         )
-        X, u = (
-            pd.read_csv(path, sep=separator, index_col=0).dropna().to_numpy(np.float32)
-            for path in paths
-        )
+        X, u = (pd.read_csv(path, sep=separator, index_col=0).dropna().to_numpy(np.float32) for path in paths)
         yield site, np.maximum(X, 0), jnmf.weights.uncertainty(u)
 
 

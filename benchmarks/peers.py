@@ -17,9 +17,7 @@ from .timing import fastest
 def scikit_learn_fit(X, rank, beta=2, **options):
     from sklearn.decomposition import NMF
 
-    model = NMF(
-        rank, beta_loss=beta, solver="cd" if beta == 2 else "mu", **{"random_state": 0} | options
-    )
+    model = NMF(rank, beta_loss=beta, solver="cd" if beta == 2 else "mu", **{"random_state": 0} | options)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that it has not converged
         return model.fit_transform(X), model.components_, model.n_iter_

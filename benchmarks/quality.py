@@ -83,9 +83,7 @@ def ranks():
             X = rng.poisson(mean) if noise == "Poisson" else rng.normal(mean, 0.3 * mean.std())
             objective = jnmf.kl() if noise == "Poisson" else jnmf.frobenius()
             found.append(
-                jnmf.select_rank(
-                    X, range(2, 16), objective, allow_negative=noise == "Gaussian"
-                ).rank
+                jnmf.select_rank(X, range(2, 16), objective, allow_negative=noise == "Gaussian").rank
             )
         row(noise, "3 to 12", found)
 
@@ -100,9 +98,7 @@ def gene_programs(rank=8, runs=20):
         data.write_h5ad(Path(folder, "counts.h5ad"))
         Path(folder, "genes.txt").write_text("\n".join(data.var_names))
         peer = cNMF(folder, "run")
-        peer.prepare(
-            f"{folder}/counts.h5ad", [rank], n_iter=runs, seed=0, genes_file=f"{folder}/genes.txt"
-        )
+        peer.prepare(f"{folder}/counts.h5ad", [rank], n_iter=runs, seed=0, genes_file=f"{folder}/genes.txt")
         peer.factorize()
         peer.combine()
         peer.consensus(rank, density_threshold=0.1, show_clustering=False)

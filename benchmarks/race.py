@@ -16,9 +16,7 @@ from .timing import fastest, header, once, ratio, row, time_to_reach
 def race(case, rivals, axis):
     """Print one line per peer. Against scikit-learn, return the two ratios and the gap in loss."""
     X = case.data()
-    fit = functools.partial(
-        jnmf.factorize, X, case.rank, jnmf.kl() if case.kl else jnmf.frobenius()
-    )
+    fit = functools.partial(jnmf.factorize, X, case.rank, jnmf.kl() if case.kl else jnmf.frobenius())
     fit()
     own_time, own = fastest(fit)
     own_loss, summary = loss(X, own.W, own.H, case.kl), None
@@ -62,7 +60,7 @@ def stopped_early(X, case, equal):
     """scikit-learn's time if it is stopped at the loss that counts as equal to its own."""
     beta = 1 if case.kl else 2
     start = functools.partial(peers.scikit_learn_fit, X, case.rank, beta, tol=0)
-    seconds, (W, H, _) = once(functools.partial(start, max_iter=1))
+    W, H, _ = start(max_iter=1)
     count = 1
     while loss(X, W, H, case.kl) > equal and count < 200:  # going on from the last factors
         more = max(5, count // 5)
@@ -89,11 +87,7 @@ def continued(X, rank, beta, W, H, steps):
 
 def main(arguments):
     cases = [CASES[name] for name in arguments.cases or CASES]
-    rivals = {
-        name: peer
-        for name, peer in peers.installed().items()
-        if name in (arguments.peers or [name])
-    }
+    rivals = {name: peer for name, peer in peers.installed().items() if name in (arguments.peers or [name])}
     columns = min(len(cases), 5)
     rows = -(-len(cases) // columns)
     figure, axes = plt.subplots(
@@ -117,9 +111,8 @@ def main(arguments):
             groups[case.group].append(summary)
     print()
     for group, results in groups.items():
-        print(
-            f"{group}, to scikit-learn's loss, geometric mean: {np.prod([r[0] for r in results]) ** (1 / len(results)):.1f}x"
-        )
+        mean = np.prod([result[0] for result in results]) ** (1 / len(results))
+        print(f"{group}, to scikit-learn's loss, geometric mean: {mean:.1f}x")
     if groups:
         _, speed, gap = np.median([r for results in groups.values() for r in results], axis=0)
         print(f"default against default, medians: {speed:.1f}x at a loss of {gap:+.2%}")

@@ -18,12 +18,7 @@ def variable_genes():
     X = load("pbmc_facs")
     variance = np.asarray(X.multiply(X).mean(axis=0) - np.square(X.mean(axis=0))).ravel()
     top = np.argsort(-variance)[:2000]
-    return (
-        (X[:, top] @ scipy.sparse.diags(variance[top] ** -0.5))
-        .astype(np.float32)
-        .tocsr()
-        .sorted_indices()
-    )
+    return (X[:, top] @ scipy.sparse.diags(variance[top] ** -0.5)).astype(np.float32).tocsr().sorted_indices()
 
 
 def cold(call):
@@ -63,9 +58,7 @@ def penalty_grid():
 
     def make(on_W, on_H):  # scikit-learn's elastic net, at l1_ratio=0.5
         w, h = on_W * X.shape[1] / 2, on_H * X.shape[0] / 2
-        return (
-            jnmf.frobenius() + jnmf.l1(w, "W") + jnmf.l2(w, "W") + jnmf.l1(h, "H") + jnmf.l2(h, "H")
-        )
+        return jnmf.frobenius() + jnmf.l1(w, "W") + jnmf.l2(w, "W") + jnmf.l1(h, "H") + jnmf.l2(h, "H")
 
     compare(
         "64 penalties, mnist, rank 20",
@@ -86,12 +79,8 @@ def signatures():
             for i, draw in enumerate(draws)
         ],
         lambda i, W, H: loss(draws[i], W, H, kl=True),
-        lambda **options: (
-            jnmf.consensus(X, 8, jnmf.kl(), restarts=100, resample="counts", **options).runs
-        ),
-        lambda: [
-            jnmf.factorize(draw, 8, jnmf.kl(), init="random", key=i) for i, draw in enumerate(draws)
-        ],
+        lambda **options: jnmf.consensus(X, 8, jnmf.kl(), restarts=100, resample="counts", **options).runs,
+        lambda: [jnmf.factorize(draw, 8, jnmf.kl(), init="random", key=i) for i, draw in enumerate(draws)],
     )
 
 

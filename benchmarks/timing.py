@@ -55,8 +55,6 @@ def header(*names):
 
 def row(*cells):
     print(
-        "| "
-        + " | ".join(f"{c:.3g}" if isinstance(c, float | np.floating) else str(c) for c in cells)
-        + " |",
+        "| " + " | ".join(f"{c:.3g}" if isinstance(c, float | np.floating) else str(c) for c in cells) + " |",
         flush=True,
     )

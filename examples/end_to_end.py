@@ -22,9 +22,7 @@ def logits(model, X):
 @eqx.filter_jit
 def step(model, state, learn_dictionary):
     def loss(model):
-        return optax.softmax_cross_entropy_with_integer_labels(
-            logits(model, X_train), y_train
-        ).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(logits(model, X_train), y_train).mean()
 
     slope = eqx.filter_grad(loss)(model)
     slope = eqx.tree_at(lambda m: m[0].weight, slope, replace_fn=lambda g: learn_dictionary * g)

@@ -28,9 +28,7 @@ state = optimizer.init(params)
 @jax.jit
 def step(params, state):
     def loss(params):
-        return optax.softmax_cross_entropy_with_integer_labels(
-            model.apply(params, X[train]), y[train]
-        ).mean()
+        return optax.softmax_cross_entropy_with_integer_labels(model.apply(params, X[train]), y[train]).mean()
 
     updates, state = optimizer.update(jax.grad(loss)(params), state)
     return optax.apply_updates(params, updates), state

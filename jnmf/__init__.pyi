@@ -19,7 +19,8 @@ from .objectives.penalties import (
 from .objectives.terms import Objective
 from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
 from .workflows.error_graph import error_graph_nmf
-from .workflows.stability import consensus, select_rank
+from .workflows.ranks import select_rank
+from .workflows.stability import consensus
 from .workflows.sweeps import sweep
 from .workflows.tuning import tune
 

@@ -126,26 +126,18 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 **start,
                 solver=SOLVERS[self.solver] if isinstance(self.solver, str) else self.solver,
                 normalize=None if own_penalties else "auto",
-                tol=objective.loss.tol * np.clip((self.tol / USUAL_TOL) ** 0.25, 0.1, 3)
-                if self.tol
-                else 0,
+                tol=objective.loss.tol * np.clip((self.tol / USUAL_TOL) ** 0.25, 0.1, 3) if self.tol else 0,
                 max_steps=self.max_iter or (None if self.tol else USUAL_STEPS),
             )
         if fit.status in (Status.DIVERGED, Status.INVALID_INPUT):
-            raise ValueError(
-                "The objective stopped being finite. Check it, or use a smaller learning rate."
-            )
+            raise ValueError("The objective stopped being finite. Check it, or use a smaller learning rate.")
         if fit.status is Status.MAX_STEPS and self.tol:
             message = f"Maximum number of iterations {fit.steps} reached. Increase it to improve convergence."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
         if fit.status is Status.COLLAPSED:
-            warnings.warn(
-                "Every component is zero. Use a weaker penalty.", ConvergenceWarning, stacklevel=2
-            )
+            warnings.warn("Every component is zero. Use a weaker penalty.", ConvergenceWarning, stacklevel=2)
         W, H = fit.W, fit.H
-        if (
-            self.objective is None and not own_penalties
-        ):  # share the scale, as scikit-learn's start does
+        if self.objective is None and not own_penalties:  # share the scale, as scikit-learn's start does
             share = np.sqrt(np.linalg.norm(W, axis=0))
             share[share == 0] = 1
             W, H = W / share, H * share[:, None]
@@ -188,9 +180,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             key = check_random_state(self.random_state).randint(2**31 - 1) if random else None
             return int(rank), {"init": STARTS[self.init], "key": key}
         if W is None or H is None or self.restarts > 1:
-            raise ValueError(
-                "init='custom' needs both W and H passed to fit, and takes no restarts."
-            )
+            raise ValueError("init='custom' needs both W and H passed to fit, and takes no restarts.")
         return len(H) if self.n_components == "auto" else int(rank), {"init": (W, H)}
 
     def _objective(self, shape: tuple[int, int]) -> Objective:
@@ -226,7 +216,5 @@ def _worded_as_scikit_learn(call: Any, *arguments: Any, **options: Any) -> Any:
         return call(*arguments, **options)
     except ValueError as error:
         if " is negative" in str(error) or "non-negative, but" in str(error):
-            raise ValueError(
-                f"Negative values in data passed to NMF: {str(error).split('. ')[0]}."
-            ) from None
+            raise ValueError(f"Negative values in data passed to NMF: {str(error).split('. ')[0]}.") from None
         raise

@@ -55,9 +55,7 @@ def grid(shape: tuple[int, ...]) -> scipy.sparse.csr_array:
     return graph
 
 
-def error_graph(
-    E: Any, adjacency: Any, on: str = "W", sigma: Any = None, epsilon: Any = None
-) -> Any:
+def error_graph(E: Any, adjacency: Any, on: str = "W", sigma: Any = None, epsilon: Any = None) -> Any:
     """Reweigh a graph by how alike its neighbours' errors `E = X − W @ H` are.
 
     `adjacency` joins samples (`on="W"`) or features (`on="H"`). Two entries of neighbours are joined

@@ -42,9 +42,7 @@ class Table(NamedTuple):
         if features is None or self.features is None or features.equals(self.features):
             return self
         # Names that have been through a text file are text, whatever they were before.
-        wanted, own = (
-            pd.Index([str(name) for name in names]) for names in (features, self.features)
-        )
+        wanted, own = (pd.Index([str(name) for name in names]) for names in (features, self.features))
         if wanted.equals(own):
             return self
         repeated = wanted[wanted.duplicated()].union(own[own.duplicated() & own.isin(wanted)])
@@ -84,17 +82,11 @@ class Model:
         for name, size in [("samples", len(self.fit.W)), ("features", self.fit.H.shape[1])]:
             if (labels := getattr(self, name)) is not None:
                 if len(labels) != size:
-                    raise ValueError(
-                        f"The fit has {size} {name}, but {len(labels)} names were given."
-                    )
-                object.__setattr__(
-                    self, name, labels if isinstance(labels, pd.Index) else pd.Index(labels)
-                )
+                    raise ValueError(f"The fit has {size} {name}, but {len(labels)} names were given.")
+                object.__setattr__(self, name, labels if isinstance(labels, pd.Index) else pd.Index(labels))
 
     @classmethod
-    def from_data(
-        cls, data: Any, rank: int, objective: Objective = FROBENIUS, **options: Any
-    ) -> "Model":
+    def from_data(cls, data: Any, rank: int, objective: Objective = FROBENIUS, **options: Any) -> "Model":
         """Factorize a DataFrame, a result of `jnmf.io.read`, or a bare matrix. NaN is missing.
 
         `options` are those of `factorize`, and `restarts` and `progress` as in `sweep`.
@@ -117,18 +109,14 @@ class Model:
     def H(self) -> pd.DataFrame:
         return pd.DataFrame(np.asarray(self.fit.H), self.components, self.features)
 
-    def transform(
-        self, data: Any, objective: Objective | None = None, **options: Any
-    ) -> pd.DataFrame:
+    def transform(self, data: Any, objective: Objective | None = None, **options: Any) -> pd.DataFrame:
         """Coefficients for new samples. Features are matched by name, and further ones ignored."""
         table = Table.of(data).aligned(self.features)
         if np.ndim(table.X) == 2 and np.shape(table.X)[1] != self.fit.H.shape[1]:
             raise ValueError(
                 f"The model has {self.fit.H.shape[1]} features, but the data has {np.shape(table.X)[1]}."
             )
-        W = transform_once(
-            table.X, self.fit.H, self.objective if objective is None else objective, **options
-        )
+        W = transform_once(table.X, self.fit.H, self.objective if objective is None else objective, **options)
         return pd.DataFrame(W, table.samples, self.components)
 
     def __repr__(self) -> str:
@@ -142,16 +130,12 @@ def anndata_table(adata: Any, layer: str | None = None) -> Table:
         *(["raw"] if adata.raw is not None else []),
     ]
     if layer is not None and layer not in choices:
-        raise ValueError(
-            f"There is no layer {layer!r}. The choices are: {listed(choices) or 'none'}."
-        )
+        raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(choices) or 'none'}.")
     source = adata.raw if layer == "raw" and layer not in adata.layers else adata
     X = source.X if layer is None or source is not adata else adata.layers[layer]
     if X is None or (layer is None and choices and X.min() < 0):
-        raise ValueError(
-            f"X {'is empty' if X is None else 'has negative values, as it does after scaling'}. Use "
-            f'layer="{choices[-1] if choices else "..."}" (--layer on the command line); the choices are {listed(choices)}.'
-        )
+        fault = "is empty" if X is None else "has negative values, as it does after scaling"
+        raise ValueError(f"X {fault}. Choose one of {listed(choices)} with layer= or --layer.")
     return Table(X, adata.obs_names, source.var_names)
 
 

@@ -74,6 +74,4 @@ class NMFLayer(eqx.Module):
             )
         objective = self.objective() if objective is None else objective
         # Earlier layers may give negative values, which is no fault where the loss can take them.
-        return transform(x[None], self.H, objective, allow_negative=objective.loss.takes_negative)[
-            0
-        ]
+        return transform(x[None], self.H, objective, allow_negative=objective.loss.takes_negative)[0]

@@ -41,6 +41,7 @@ def convergence(fits: Fit | dict[str, Fit]) -> Figure:
     lines = [axis.plot(*fit.history, marker=".")[0] for fit in named.values()]
     positive = all(np.all(fit.history.values > 0) for fit in named.values())
     axis.set(xlabel="step", ylabel="objective", yscale="log" if positive else "linear")
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     if isinstance(fits, dict):
         axis.legend(lines, [_text(name) for name in named])
     return figure
@@ -63,19 +64,15 @@ def components(
         ("x", x is not None and len(x)),
     ]:
         if size and size != H.shape[1]:
-            raise ValueError(
-                f"{what} covers {size} features, but the components have {H.shape[1]}."
-            )
+            raise ValueError(f"{what} covers {size} features, but the components have {H.shape[1]}.")
     if shape is not None:
         figure, axes = _figure(
             len(H), max(5, int(np.ceil(len(H) ** 0.5))), 1.5, 1.5 * shape[0] / shape[1] + 0.3
         )
     else:
-        figure, axes = _figure(
-            len(H), 4, 2.9, 2 if names is None else 0.8 + 0.19 * min(top, H.shape[1])
-        )
+        figure, axes = _figure(len(H), 4, 2.9, 2 if names is None else 0.8 + 0.19 * min(top, H.shape[1]))
     for k, (axis, h) in enumerate(zip(axes, H, strict=True)):
-        axis.set_title(f"component {k}", fontsize=9)
+        axis.set_title(f"nmf{k}", fontsize=9)
         axis.tick_params(labelsize=8)
         if shape is not None:
             axis.imshow(h.reshape(shape), cmap="gray_r", vmin=0)
@@ -93,18 +90,14 @@ def components(
     return figure
 
 
-def sweep(
-    result: Any, x: str | None = None, y: str | None = None, value: str | None = None
-) -> Figure:
+def sweep(result: Any, x: str | None = None, y: str | None = None, value: str | None = None) -> Figure:
     """A heat map of a column of `result.table()` over two others, for each setting's best start.
 
     By default `x` and `y` are the first that vary, and `value` is the score, else the held-out
     error, else the loss. Where other parameters vary too, the best over them is shown.
     """
     table = result.table()
-    settings = [
-        name for name in table.columns[: table.columns.get_loc("start")] if name not in (x, y)
-    ]
+    settings = [name for name in table.columns[: table.columns.get_loc("start")] if name not in (x, y)]
     varying = sorted(settings, key=lambda name: table[name].astype(str).nunique() == 1)
     x = x or varying.pop(0)
     y = y or (varying[0] if varying else None)
@@ -168,9 +161,7 @@ def consensus_matrix(result: Any) -> Figure:
     return figure
 
 
-def error_map(
-    X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples: Any = range(8)
-) -> Figure:
+def error_map(X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples: Any = range(8)) -> Figure:
     """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit."""
     import scipy.sparse
 

@@ -13,9 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
+    page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in page.read_text()
 ]
 
 

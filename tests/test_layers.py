@@ -25,9 +25,7 @@ def test_no_layer_imports_from_below():
         parts = path.relative_to(PACKAGE).with_suffix("").parts
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                for name in (
-                    [node.module.split(".")[0]] if node.module else [a.name for a in node.names]
-                ):
+                for name in [node.module.split(".")[0]] if node.module else [a.name for a in node.names]:
                     assert level(name) <= level(parts[0]), f"{path} imports {name}"
 
 

@@ -21,9 +21,7 @@ class Numbers(click.ParamType):
             if not self.whole:
                 return [float(part) for part in value.split(",")]
             ends = [[int(end) for end in part.split("-", 1)] for part in value.split(",")]
-            return [
-                rank for end in ends for rank in range(end[0], min(end[-1], end[0] + 10_000) + 1)
-            ]
+            return [rank for end in ends for rank in range(end[0], min(end[-1], end[0] + 10_000) + 1)]
         except ValueError:
             self.fail(f"{value!r} is not like {'2-10 or 2,4,8' if self.whole else '0,0.1,1'}.")
 
@@ -49,16 +47,10 @@ DATA = options(
     click.option("--force", is_flag=True, help="Replace earlier results there."),
     click.option("--transpose", is_flag=True, help="The file's columns are the samples."),
     click.option("--weights", type=EXISTING, help="A table of weights, laid out like FILE."),
-    click.option(
-        "--uncertainty", type=EXISTING, help="A table of uncertainties u, for weights 1/u²."
-    ),
+    click.option("--uncertainty", type=EXISTING, help="A table of uncertainties u, for weights 1/u²."),
     click.option("--allow-negative", is_flag=True, help="Accept negative measurements."),
-    click.option(
-        "--header/--no-header", default=None, help="Whether the first row names the columns."
-    ),
-    click.option(
-        "--labels", type=click.IntRange(0), help="How many of the first columns name the rows."
-    ),
+    click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
+    click.option("--labels", type=click.IntRange(0), help="How many of the first columns name the rows."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--encoding", default="utf-8-sig", help="Of a text file.  [default: UTF-8]"),
     click.option("--sheet", help="Of a workbook."),
@@ -77,9 +69,7 @@ def model(strength: Any, restarts: int) -> Callable[[Any], Any]:
         click.option("--alpha", type=strength, help="α: pushes the components apart."),
         click.option("--beta", type=strength, help="β: makes the coefficients sparse."),
         click.option("--lam", type=strength, help="λ: draws neighbouring samples together."),
-        click.option(
-            "--neighbours", type=click.IntRange(1), default=5, show_default=True, help="For --lam."
-        ),
+        click.option("--neighbours", type=click.IntRange(1), default=5, show_default=True, help="For --lam."),
         click.option("--restarts", type=click.IntRange(1), default=restarts, show_default=True),
         click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True),
         click.option("--tol", type=float, help="The stationarity residual to stop at."),
@@ -87,12 +77,8 @@ def model(strength: Any, restarts: int) -> Callable[[Any], Any]:
     )
 
 
-RANK = click.option(
-    "--rank", required=True, type=click.IntRange(1), help="The number of components."
-)
-RANKS = click.option(
-    "--ranks", required=True, type=Numbers(whole=True), help="Such as 2-10 or 2,4,8."
-)
+RANK = click.option("--rank", required=True, type=click.IntRange(1), help="The number of components.")
+RANKS = click.option("--ranks", required=True, type=Numbers(whole=True), help="Such as 2-10 or 2,4,8.")
 HOLDOUT = click.option(
     "--holdout", default=0.1, show_default=True, help="The fraction of entries to score on."
 )
@@ -127,9 +113,7 @@ def fit(**arguments: Any) -> None:
 
 
 @main.command()
-@options(
-    click.option("--model", required=True, type=EXISTING, help="A model.jnmf, or its folder."), DATA
-)
+@options(click.option("--model", required=True, type=EXISTING, help="A model.jnmf, or its folder."), DATA)
 def transform(**arguments: Any) -> None:
     """Find the coefficients of new samples."""
     run("transform", arguments)

@@ -29,9 +29,7 @@ class Task:
     @property
     def strengths(self) -> dict[str, Any]:
         return {
-            name: value
-            for name in ("alpha", "beta", "lam")
-            if (value := getattr(self.a, name)) is not None
+            name: value for name in ("alpha", "beta", "lam") if (value := getattr(self.a, name)) is not None
         }
 
     @property
@@ -83,15 +81,9 @@ def rank(task: Task) -> tuple[Any, dict[str, Any]]:
         checkpoint=a.checkpoint,
         **task.options,
     )
-    edge = (
-        " It is the highest that was tried, so try higher ones."
-        if result.rank == max(a.ranks)
-        else ""
-    )
+    edge = " It is the highest that was tried, so try higher ones." if result.rank == max(a.ranks) else ""
     say(f"Recommended rank: {result.rank}.{edge}")
-    task.results.add(
-        "Choice of rank", jnmf.plot.rank_selection(result), "ranks.csv", result.table()
-    )
+    task.results.add("Choice of rank", jnmf.plot.rank_selection(result), "ranks.csv", result.table())
     return fit(task, result.rank)
 
 
@@ -109,9 +101,7 @@ def consensus(task: Task) -> tuple[Any, dict[str, Any]]:
         f"Kept {result.kept.sum()} of {a.restarts} runs. The least stability is {result.stability.min():.2f}."
     )
     names = jnmf.Model(result.fit, objective).components
-    table = pd.DataFrame(
-        {"component": names, "stability": result.stability, "spread": result.spread}
-    )
+    table = pd.DataFrame({"component": names, "stability": result.stability, "spread": result.spread})
     picture = jnmf.plot.consensus_matrix(result) if len(result.W) > 2 else None
     task.results.add("Consensus", picture, "stability.csv", table)
     return result.fit, task.strengths
@@ -119,18 +109,12 @@ def consensus(task: Task) -> tuple[Any, dict[str, Any]]:
 
 def _factorize(name: str, a: SimpleNamespace, table: Table, weights: Any, results: Results) -> None:
     task = Task(a, table, objective_builder(a, table.X, weights), results)
-    found, strengths = {"fit": fit, "sweep": sweep, "rank": rank, "consensus": consensus}[name](
-        task
-    )  # type: ignore[operator]
+    found, strengths = {"fit": fit, "sweep": sweep, "rank": rank, "consensus": consensus}[name](task)  # type: ignore[operator]
     if found.status is jnmf.Status.COLLAPSED:
         raise ValueError("Every component came out zero. Use a smaller --beta or --alpha.")
     if found.status not in (jnmf.Status.CONVERGED, jnmf.Status.MAX_STEPS):
-        raise ValueError(
-            f"The fit failed as {found.status.name}. Rescale the data, or try another loss."
-        )
-    ending = (
-        "Converged after" if found.converged else "Warning: not converged after (see --max-steps)"
-    )
+        raise ValueError(f"The fit failed as {found.status.name}. Rescale the data, or try another loss.")
+    ending = "Converged after" if found.converged else "Warning: not converged after (see --max-steps)"
     say(f"{ending} {found.steps} steps, at a loss of {found.loss:.6g}.")
     if found.dead.any():
         say(f"Warning: {found.dead.sum()} components are zero. A lower rank would do.")
@@ -138,14 +122,10 @@ def _factorize(name: str, a: SimpleNamespace, table: Table, weights: Any, result
     results.add_model(model, table.X, {"loss function": a.loss, **strengths})
 
 
-def _transform(
-    a: SimpleNamespace, model: Any, table: Table, weights: Any, results: Results
-) -> None:
+def _transform(a: SimpleNamespace, model: Any, table: Table, weights: Any, results: Results) -> None:
     loss = model.objective.loss
     if loss.tied_to_rows and weights is None:
-        raise ValueError(
-            "The model was fitted with weights. Give these samples' --weights or --uncertainty."
-        )
+        raise ValueError("The model was fitted with weights. Give these samples' --weights or --uncertainty.")
     terms = tuple(term for term in model.objective.terms if term is loss or not term.tied_to_rows)
     if len(terms) < len(model.objective.terms):
         say("Penalties over the training samples, such as their graph, are left out.")

@@ -61,9 +61,7 @@ def read_weights(a: SimpleNamespace, table: Table) -> Any:
     given = _read(path, a).aligned(table.features, f"features of {path.name}")
     given = given.T.aligned(table.samples, f"samples of {path.name}").T
     if given.X.shape != table.X.shape:
-        raise ValueError(
-            f"{path.name} has shape {given.X.shape}, but the data has {table.X.shape}."
-        )
+        raise ValueError(f"{path.name} has shape {given.X.shape}, but the data has {table.X.shape}.")
     if a.uncertainty:
         return jnmf.weights.uncertainty(given.X)
     return given.X if scipy.sparse.issparse(given.X) else np.where(np.isnan(given.X), 0, given.X)
@@ -98,9 +96,7 @@ def objective_builder(a: SimpleNamespace, X: Any, weights: Any) -> Any:
     neighbours = None
     if a.lam is not None:
         points = X if scipy.sparse.issparse(X) else np.ma.masked_invalid(X)
-        if isinstance(
-            points, np.ma.MaskedArray
-        ):  # for the search alone, a gap is the feature's mean
+        if isinstance(points, np.ma.MaskedArray):  # for the search alone, a gap is the feature's mean
             points = np.where(np.isnan(X), points.mean(axis=0).filled(0), X)
         neighbours = jnmf.prepare(jnmf.graphs.knn(points, a.neighbours))
 

@@ -24,7 +24,7 @@ SHOWN_COMPONENTS, SHOWN_ROWS = 32, 100
 PROFILE_FEATURES = 500
 
 STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem; color: #222 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin-top: 2rem }
 img { max-width: 100% } table { border-collapse: collapse; border: 0; font-variant-numeric: tabular-nums }
 th, td { border: 0; border-bottom: 1px solid #ddd; padding: .2rem .8rem; text-align: right }
@@ -37,9 +37,7 @@ def check_folder(out: Path, force: bool, inputs: list[Path | None]) -> None:
         if any(path.samefile(other) for other in present) or (
             present and path.samefile(out) and (path / "model.jnmf").exists()
         ):
-            raise ValueError(
-                f"Writing to {out} would replace {path}, which is an input. Use another --out."
-            )
+            raise ValueError(f"Writing to {out} would replace {path}, which is an input. Use another --out.")
     if present and not force:
         raise ValueError(
             f"{out} already holds {present[0].name}. Use another --out, or --force to replace it."
@@ -66,12 +64,11 @@ class Results:
         if figure is not None:
             picture = io.BytesIO()
             with warnings.catch_warnings():
-                warnings.filterwarnings(
-                    "ignore", "Glyph .* missing"
-                )  # the tables have such labels whole
+                warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have such labels whole
                 figure.savefig(picture, format="png", dpi=90)
             plt.close(figure)
-            section += f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">\n'
+            data = base64.b64encode(picture.getvalue()).decode()
+            section += f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{data}">\n'
         if table is not None:
             section += table.to_html(index=False, max_rows=SHOWN_ROWS, float_format="{:.5g}".format)
             if name is not None:
@@ -100,9 +97,7 @@ class Results:
     def write(self, out: Path, force: bool) -> list[str]:
         """Everything is written beside its place first, and only then moved there."""
         out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix=".jnmf-", dir=out if out.exists() else out.parent
-        ) as scratch:
+        with tempfile.TemporaryDirectory(prefix=".jnmf-", dir=out if out.exists() else out.parent) as scratch:
             draft = Path(scratch, "results")
             draft.mkdir()
             for name, table in self.tables.items():
@@ -113,9 +108,10 @@ class Results:
             if self.model is not None:
                 jnmf.save(draft / "model.jnmf", self.model)
                 title = html.escape(self.title)
-                head = f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><title>{title}</title><style>{STYLE}</style>'
+                head = f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><style>{STYLE}</style>'
                 (draft / "report.html").write_text(
-                    "\n".join([head, f"<h1>{title}</h1>", *self.sections, "</html>\n"]), "utf-8"
+                    "\n".join([head, f"<title>{title}</title><h1>{title}</h1>", *self.sections, "</html>\n"]),
+                    "utf-8",
                 )
             written = [name for name in NAMES if (draft / name).exists()]
             check_folder(out, force, [])

@@ -15,6 +15,12 @@ from .sparse import Entries, Outer, Sparse, ones
 from .stored import Stored
 from .weighting import Weights
 
+REMEDIES = {
+    "NaN": "To treat NaN as missing, give the loss weights=jnmf.weights.observed(X).",
+    "infinite in {}": "Remove or rescale such values, or give them weight zero.",
+    "negative": "Use data that is not centred or, for noisy measurements, pass allow_negative=True.",
+}
+
 
 def bind(X: Stored, weights: Weights | None = None) -> Matrix:
     """The operator for `X` under `weights`, with zero in every cell of weight zero."""
@@ -32,9 +38,7 @@ def bind(X: Stored, weights: Weights | None = None) -> Matrix:
     if entries is None or weights.rows is not None or weights.columns is not None:
         entries = outer.block(jnp.int32(0), X.shape[0]) * (1 if entries is None else entries)
     # Dense weights already take the room of a dense X, which is then the faster form.
-    return Dense(
-        _blank(X.todense() if isinstance(X, SparseMatrix) else X, entries), _blank(entries, entries)
-    )
+    return Dense(_blank(X.todense() if isinstance(X, SparseMatrix) else X, entries), _blank(entries, entries))
 
 
 def _blank(values: Array, weights: Array) -> Array:
@@ -43,17 +47,13 @@ def _blank(values: Array, weights: Array) -> Array:
 
 def _outer(weights: Weights, X: Stored) -> Outer:
     given, default = (weights.rows, weights.columns), ones((X.shape[0], X.shape[1]), X.dtype)
-    return Outer(
-        *(d if w is None else w.astype(X.dtype) for w, d in zip(given, default, strict=True))
-    )
+    return Outer(*(d if w is None else w.astype(X.dtype) for w, d in zip(given, default, strict=True)))
 
 
 def _weighted_sparse(
     X: SparseMatrix, outer: Outer, entries: SparseMatrix | None, level: Array | None
 ) -> Sparse:
-    def part(
-        owner: SparseMatrix, values: Slots, own: Any, counted: Array
-    ) -> tuple[SparseMatrix, Entries]:
+    def part(owner: SparseMatrix, values: Slots, own: Any, counted: Array) -> tuple[SparseMatrix, Entries]:
         chunks = owner.by_row
         scale = jnp.where(counted, outer.at(chunks.rows, chunks.columns), 0)
         weight = scale * own
@@ -97,6 +97,7 @@ def _counted(X: Stored, weights: Weights | None) -> Any:
 @jax.ensure_compile_time_eval()
 def check_entries(X: Stored, weights: Weights | None, allow_negative: bool) -> Any:
     """Raise for entries that cannot be fitted. If they are traced, return whether they can."""
+    values: Any
     values, chunks = (X.values, X.by_row) if isinstance(X, SparseMatrix) else (X, None)
     limits = np.finfo(X.dtype)
     # Sums of squares, and squares of small residuals, must stay in range.
@@ -119,28 +120,14 @@ def check_entries(X: Stored, weights: Weights | None, allow_negative: bool) -> A
     if acceptable(values):
         return True
 
-    for bad, what, remedy in [
-        (
-            np.isnan(values),
-            "NaN",
-            "To treat NaN as missing, give the loss weights=jnmf.weights.observed(X).",
-        ),
-        (
-            np.isinf(values),
-            f"infinite in {X.dtype}",
-            "Remove or rescale such values, or give them weight zero.",
-        ),
-        (
-            (values < 0) & (not allow_negative),
-            "negative",
-            "Use data that is not centred, or for noisy measurements under a squared loss pass allow_negative=True.",
-        ),
-    ]:
+    negative = (values < 0) & (not allow_negative)
+    for what, bad in zip(REMEDIES, (np.isnan(values), np.isinf(values), negative), strict=True):
         if bad.any():
             i, j = np.argwhere(bad)[0]
             index = (i, j) if chunks is None else (chunks.rows[i], chunks.columns[i, j])
             raise ValueError(
-                f"X{position(index)} is {what} ({bad.sum():,} such entries in all). {remedy}"
+                f"X{position(index)} is {what.format(X.dtype)} ({bad.sum():,} such entries in all). "
+                + REMEDIES[what]
             )
     raise ValueError(
         f"The largest entry of X is {np.abs(values).max():.1e}, but {X.dtype} can fit only "

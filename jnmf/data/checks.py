@@ -39,9 +39,7 @@ def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def readable(array: Any) -> Any:
     """A free NumPy view of an array on the CPU, since each eager JAX operation must be compiled."""
-    if isinstance(array, Array) and (
-        is_traced(array) or {d.platform for d in array.devices()} != {"cpu"}
-    ):
+    if isinstance(array, Array) and (is_traced(array) or {d.platform for d in array.devices()} != {"cpu"}):
         return array
     return np.asarray(array)
 
@@ -54,7 +52,7 @@ def float_type(dtype: Any) -> np.dtype:
 def as_real(value: Any, name: str) -> Any:
     """`value` as a NumPy or JAX array of real numbers, without a copy where it already is one."""
     if isinstance(value, np.ma.MaskedArray):
-        value = value.astype(float_type(value.dtype)).filled(np.nan)
+        value = np.ma.filled(value.astype(float_type(value.dtype)), np.nan)
     try:
         if isinstance(value, list | tuple) and is_traced(value):
             value = jnp.asarray(value)
@@ -98,9 +96,7 @@ def all_non_negative(tree: Any) -> Any:
 
 def whole_number(value: Any, name: str, least: int) -> int:
     if is_traced(value):
-        raise ValueError(
-            f"{name} cannot be traced. Pass it as a Python integer (a static argument)."
-        )
+        raise ValueError(f"{name} cannot be traced. Pass it as a Python integer (a static argument).")
     if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
         raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}.")
     return int(value)
@@ -110,11 +106,7 @@ def read_key(key: Any) -> Any:
     """A typed JAX key, from one of either kind, an integer seed, or `None` for a fixed one."""
     if key is None:
         return jax.random.key(0)
-    if (
-        isinstance(key, jax.Array)
-        and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-        and not key.ndim
-    ):
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim:
         return key
     if isinstance(key, int | np.integer | np.ndarray | jax.Array) and jnp.issubdtype(
         jnp.result_type(key), np.integer

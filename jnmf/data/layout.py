@@ -24,12 +24,8 @@ MAX_SLOTS = 2**31 - 1
 
 def take(a: Array, index: Array) -> Array:
     """`a[index]` with no bounds handling, which would stop the gather from fusing."""
-    lines = lax.GatherDimensionNumbers(
-        tuple(range(index.ndim, index.ndim + a.ndim - 1)), (0,), (0,)
-    )
-    return lax.gather(
-        a, lax.expand_dims(index, [-1]), lines, (1, *a.shape[1:]), mode="promise_in_bounds"
-    )
+    lines = lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + a.ndim - 1)), (0,), (0,))
+    return lax.gather(a, lax.expand_dims(index, [-1]), lines, (1, *a.shape[1:]), mode="promise_in_bounds")
 
 
 def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
@@ -57,9 +53,7 @@ class Chunks(eqx.Module):
             return take(self.rows, slot // width), take(self.columns.ravel(), slot)
 
         def bisect(bit: Array, slot: Array) -> Array:
-            ahead = slot + jnp.minimum(1 << (last.bit_length() - 1 - bit), last - slot).astype(
-                slot.dtype
-            )
+            ahead = slot + jnp.minimum(1 << (last.bit_length() - 1 - bit), last - slot).astype(slot.dtype)
             r, c = entry(jnp.maximum(ahead - 1, 0))
             return jnp.where((r < row) | ((r == row) & (c < column)), ahead, slot)
 
@@ -127,14 +121,12 @@ def lay_out(matrix: Any, dtype: np.dtype) -> SparseMatrix:
     del slots
     by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0])
     flip = _spread(turned.data, stored, -1, np.dtype(np.int32))
-    return SparseMatrix(
-        values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1]))
-    )
+    return SparseMatrix(values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1])))
 
 
 def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int) -> tuple[Chunks, np.ndarray]:
     lengths = np.diff(indptr)
-    typical = len(indices) / max(np.count_nonzero(lengths), 1)
+    typical = len(indices) / max(int(np.count_nonzero(lengths)), 1)
     # Wide chunks mean fewer scatters, but each row wastes half a chunk.
     width = 16 if typical >= 48 else 8 if typical >= 12 else 4
     per_row = -(-lengths // width)

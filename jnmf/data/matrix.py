@@ -144,9 +144,7 @@ def reduce_tiles(
                 updated.append(lax.dynamic_update_slice_in_dim(total, part, start, 1))
         return tuple(updated), None
 
-    totals = tuple(
-        jnp.zeros((1 if s.onto is None else len(s.onto), F.shape[1]), F.dtype) for s in sums
-    )
+    totals = tuple(jnp.zeros((1 if s.onto is None else len(s.onto), F.shape[1]), F.dtype) for s in sums)
     if tiles == 1:
         totals, _ = add_tile(totals, jnp.int32(0))
     else:

@@ -41,9 +41,7 @@ def _quotient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
 def divide(a: Any, b: Array, otherwise: Any = 0) -> Array:
     """`a / b` where `b` is positive, and `otherwise` elsewhere."""
     positive = b > 0
-    return jnp.where(
-        positive, quotient(jnp.asarray(a, b.dtype), jnp.where(positive, b, 1)), otherwise
-    )
+    return jnp.where(positive, quotient(jnp.asarray(a, b.dtype), jnp.where(positive, b, 1)), otherwise)
 
 
 def root(a: Array) -> Array:
@@ -59,3 +57,8 @@ def at_least(a: Array, floor: Any) -> Array:
 def choose(condition: Array, a: Tree, b: Tree) -> Tree:
     """`where` for whole pytrees. A `cond` only copies, and so has no kernels to compile."""
     return lax.cond(condition, lambda: a, lambda: b)
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two pytrees have one structure."""
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1

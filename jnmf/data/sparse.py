@@ -173,9 +173,7 @@ class Sparse(Matrix):
             slots = part.chunks.window(start, (size, self.size[1]))
             values = take_slots(part.values, slots, values)
             weights = None if part.weights is None else take_slots(part.weights, slots, weights)
-        return Block(
-            values, weights, None if self.offset is None else self.offset.block(start, size)
-        )
+        return Block(values, weights, None if self.offset is None else self.offset.block(start, size))
 
 
 def _tile_size(chunks: int) -> int:
@@ -192,7 +190,7 @@ def predictions(chunks: Chunks, Ft: Array, Gt: Array) -> Slots:
     count, width = chunks.columns.shape
     size = _tile_size(count)
     tiles = chunks.rows.reshape(-1, size), chunks.columns.reshape(-1, size, width)
-    return lax.map(lambda tile: _predict(*tile, Ft, Gt), tiles).reshape(count, width)
+    return lax.map(lambda tile: _predict(tile[0], tile[1], Ft, Gt), tiles).reshape(count, width)
 
 
 def ones(shape: tuple[int, int], dtype: Any) -> Outer:

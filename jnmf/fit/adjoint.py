@@ -54,9 +54,7 @@ class Rule:
 
 def constant(tree: Any) -> Any:
     """`stop_gradient` that leaves concrete leaves concrete."""
-    return jax.tree.map(
-        lambda a: lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a, tree
-    )
+    return jax.tree.map(lambda a: lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a, tree)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -84,9 +82,7 @@ def _pushforward(fn: Any, point: Any, moving: list[Any]) -> Any:
     leaves, structure = jax.tree.flatten(point)
 
     def of_moving(values: list[Any]) -> Any:
-        merged = [
-            leaf if value is None else value for leaf, value in zip(leaves, values, strict=True)
-        ]
+        merged = [leaf if value is None else value for leaf, value in zip(leaves, values, strict=True)]
         return fn(jax.tree.unflatten(structure, merged))
 
     at = [None if t is None else leaf for leaf, t in zip(leaves, moving, strict=True)]
@@ -118,9 +114,7 @@ def _tangents(rule: Rule, inputs: Inputs, pair: Pair, moving: list[Any]) -> tupl
     # The objective is level in the factors, so its own change needs no solve.
     direct, forces, value = _pushforward(conditions, (inputs, pair[H_SIDE]), moving)
     limit = rule.adjoint.max_iterations
-    changes = sensitivity(
-        inputs.problem(rule.order), polished, rule.sides, forces, kkt, doubt, limit
-    )
+    changes = sensitivity(inputs.problem(rule.order), polished, rule.sides, forces, kkt, doubt, limit)
     moved = dict(zip(rule.sides, changes, strict=True))
     return (direct[W_SIDE] + moved[W_SIDE], direct[H_SIDE] + moved.get(H_SIDE, 0)), value
 
@@ -163,4 +157,6 @@ def like(value: Array, *parts: Array) -> Array:
     return value
 
 
-like.defjvp(lambda primals, tangents: (like(*primals), sum(tangents[1:])))
+@like.defjvp
+def _like_jvp(primals: Any, tangents: Any) -> Any:
+    return like(*primals), sum(tangents[1:])

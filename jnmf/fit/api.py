@@ -160,7 +160,7 @@ def transform(
 
 @jax.jit(static_argnums=3)
 def _transform(inputs: Inputs, H: Array, controls: Controls, screen: bool) -> Array:
-    W = solve.coefficients(*constant((inputs, H, controls.tol)), controls.max_steps)
+    W = solve.coefficients(constant(inputs), constant(H), constant(controls.tol), controls.max_steps)
     (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
     X = inputs.problem(None).X
     sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x)

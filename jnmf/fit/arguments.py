@@ -25,9 +25,7 @@ from .starts import OVERSAMPLING, STARTS
 FACTOR_COPIES = 12
 
 
-def read_problem(
-    X: Any, rank: int, objective: Any, allow_negative: bool
-) -> tuple[Stored, Objective, Shapes]:
+def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tuple[Stored, Objective, Shapes]:
     if not isinstance(objective, Objective):
         raise ValueError(
             f"objective must be built from terms, like jnmf.kl() + jnmf.l1(0.1, on='W'), not {objective!r}."
@@ -76,8 +74,7 @@ def read_start(init: Any, key: Any, shapes: Shapes, signature: Any) -> tuple[str
         given = repr(init) if isinstance(init, str) else f"a {type(init).__name__}"
         raise ValueError(f"init must be one of {names}, a pair (W, H) or a Fit, not {given}.")
     return None, tuple(
-        read_factor(F, f"init's {NAMES[side]}", shapes.of(side), shapes.dtype)
-        for side, F in enumerate(init)
+        read_factor(F, f"init's {NAMES[side]}", shapes.of(side), shapes.dtype) for side, F in enumerate(init)
     )
 
 
@@ -87,18 +84,12 @@ def read_steps(max_steps: Any) -> Any:
     return np.int32(min(whole_number(max_steps, "max_steps", 0), MAX_STEPS))
 
 
-def read_fixed(
-    fixed: Any, shapes: Shapes, objective: Objective
-) -> tuple[Fixed | None, Fixed | None]:
+def read_fixed(fixed: Any, shapes: Shapes, objective: Objective) -> tuple[Fixed | None, Fixed | None]:
     """`fixed` is the known part of `H`, or a pair of those of `W` and `H`. NaN marks what is free."""
     parts = fixed if isinstance(fixed, tuple) else (None, fixed)
     if len(parts) != 2:
-        raise ValueError(
-            "fixed must be known rows of H, or a pair (of W, of H) in which one may be None."
-        )
-    W, H = (
-        None if part is None else _read_known(part, side, shapes) for side, part in enumerate(parts)
-    )
+        raise ValueError("fixed must be known rows of H, or a pair (of W, of H) in which one may be None.")
+    W, H = (None if part is None else _read_known(part, side, shapes) for side, part in enumerate(parts))
     for side in objective.simplex_sides:
         _check_simplex((W, H), side, alone=objective.simplex_sides == {H_SIDE})
     return W, H

@@ -102,9 +102,7 @@ def resume(state: State) -> Run:
     """A run first measures its anchor, since the data or the objective may have changed."""
     unknown = jnp.full((), jnp.inf, state.setbacks.dtype)
     anchor = Scored(state.anchor, unknown, unknown, unknown)
-    return Run(
-        state, anchor, anchor, anchor, jnp.array(True), unknown, jnp.int32(-1), jnp.array(False)
-    )
+    return Run(state, anchor, anchor, anchor, jnp.array(True), unknown, jnp.int32(-1), jnp.array(False))
 
 
 def advance(problem: Problem, solver: Solver, run: Run, tol: Array, end: Array) -> Run:
@@ -114,9 +112,7 @@ def advance(problem: Problem, solver: Solver, run: Run, tol: Array, end: Array) 
         wanted = (run.state.steps < end) & ((run.best.kkt > tol) | (tol == 0))
         return (wanted | run.offered | (run.checked < run.state.steps)) & ~run.diverged
 
-    return lax.while_loop(
-        unfinished, lambda run: _stretch(problem, solver, run, end, lax.fori_loop), run
-    )
+    return lax.while_loop(unfinished, lambda run: _stretch(problem, solver, run, end, lax.fori_loop), run)
 
 
 def unroll(problem: Problem, solver: Solver, run: Run, count: int) -> Run:
@@ -125,16 +121,12 @@ def unroll(problem: Problem, solver: Solver, run: Run, count: int) -> Run:
 
     def repeat(first: Array, stop: Array, body: Any, walk: Walk) -> Walk:
         def once(walk: Walk, i: Array) -> tuple[Walk, None]:
-            return lax.cond(
-                first + i < stop, lambda walk: body(i, walk), lambda walk: walk, walk
-            ), None
+            return lax.cond(first + i < stop, lambda walk: body(i, walk), lambda walk: walk, walk), None
 
         return lax.scan(jax.checkpoint(once, prevent_cse=False), walk, jnp.arange(STRIDE))[0]
 
     def block(run: Run, _: None) -> tuple[Run, None]:
-        return _stretch(
-            problem, solver, run, jnp.minimum(run.state.steps + STRIDE, end), repeat
-        ), None
+        return _stretch(problem, solver, run, jnp.minimum(run.state.steps + STRIDE, end), repeat), None
 
     # One block measures the start, and one may be cut short by a check.
     return lax.scan(jax.checkpoint(block, prevent_cse=False), run, length=count // STRIDE + 3)[0]
@@ -153,9 +145,7 @@ def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any
     # Each setback widens the allowance, so that a luckily low value cannot block the way.
     allowance = (1 + state.setbacks) * problem.noise(rival.value)
     finite = jnp.isfinite(scored.value)
-    good = finite & (
-        scored.value <= jnp.where(run.offered, run.offer.value, rival.value) + allowance
-    )
+    good = finite & (scored.value <= jnp.where(run.offered, run.offer.value, rival.value) + allowance)
     good = first | (good & (~run.offered | (scored.kkt <= run.offer.kkt)))
     best = choose(good, scored, rival)
 
@@ -165,9 +155,7 @@ def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any
     setbacks, hopeless = state.setbacks, jnp.array(True)
     if solver.accelerate:
         hopeless = walk.momentum.ceiling < HOPELESS
-        walk = walk._replace(
-            momentum=choose(steer, walk.momentum.after_check(~good), walk.momentum)
-        )
+        walk = walk._replace(momentum=choose(steer, walk.momentum.after_check(~good), walk.momentum))
         memory = solver.retreat(walk.memory[0]), solver.retreat(walk.memory[1])
         walk = choose(steer & ~good, Walk(anchor.pair, anchor.pair, walk.momentum, memory), walk)
         setbacks = jnp.where(steer, jnp.where(good, 0, setbacks + 1), setbacks)
@@ -175,9 +163,7 @@ def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any
     current = (checks[state.passed - 1] == steps) | ~first
     due = current & (checks >= steps)
     history = jnp.where(due, best.value, state.history)
-    state = State(
-        walk, anchor.pair, setbacks, steps, state.passed + steer, history, state.signature
-    )
+    state = State(walk, anchor.pair, setbacks, steps, state.passed + steer, history, state.signature)
     diverged = ~finite & (first | (hopeless & ~run.offered))
     checked = jnp.where(current, steps, -1)
     return Run(

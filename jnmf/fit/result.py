@@ -72,6 +72,10 @@ class Fit(eqx.Module):
     _history: Float[Array, " checks"]
     state: Any
 
+    def as_a(self, kind: Any, *extras: Any) -> Any:
+        """The same fit as another class of `Fit`, which has the fields `extras` besides."""
+        return kind(*(getattr(self, name) for name in Fit.__dataclass_fields__), *extras)
+
     @property
     def _single(self) -> bool:
         return not is_traced((self._status, self._history)) and np.ndim(self._status) == 0
@@ -88,9 +92,7 @@ class Fit(eqx.Module):
     @property
     def dead(self) -> Any:
         """Which components add nothing to `W @ H`."""
-        W, H = (
-            (self.W, self.H) if is_traced((self.W, self.H)) else map(np.asarray, (self.W, self.H))
-        )
+        W, H = (self.W, self.H) if is_traced((self.W, self.H)) else map(np.asarray, (self.W, self.H))
         return ~((W > 0).any(axis=-2) & (H > 0).any(axis=-1))
 
     @property

@@ -59,21 +59,16 @@ def sensitivity(
 
     _, hessian = jax.linearize(gradients, *(pair[side] for side in sides))
     diagonals = [_diagonal(problem, pair, side) for side in sides]
-    movable = [
-        (problem.feasible[side].mask(pair[side]) > 0) & (diagonals[side] > 0) for side in sides
-    ]
+    movable = [(problem.feasible[side].mask(pair[side]) > 0) & (diagonals[side] > 0) for side in sides]
     pin = _gauge(problem) if H_SIDE in sides else None
 
     def restrict(changes: Factors) -> Factors:
         kept = [
-            problem.feasible[side].tangent(c, movable[side])
-            for side, c in zip(sides, changes, strict=True)
+            problem.feasible[side].tangent(c, movable[side]) for side, c in zip(sides, changes, strict=True)
         ]
         if pin is not None:  # rescaling a component changes nothing, so that direction is left out
             normal = jnp.where(movable[H_SIDE], pin.normal(pair[H_SIDE]), 0)
-            along, length = (
-                (normal * a).sum(axis=1, keepdims=True) for a in (kept[H_SIDE], normal)
-            )
+            along, length = ((normal * a).sum(axis=1, keepdims=True) for a in (kept[H_SIDE], normal))
             kept[H_SIDE] -= normal * divide(along, length)
         return tuple(kept)
 
@@ -88,10 +83,7 @@ def sensitivity(
         return restrict(tuple(divide(r, d) for r, d in zip(residuals, diagonals, strict=True)))
 
     def inner(a: Factors, b: Factors) -> Any:
-        return sum(
-            (x * y).sum(axis=0 if by_row else None, keepdims=True)
-            for x, y in zip(a, b, strict=True)
-        )
+        return sum((x * y).sum(axis=0 if by_row else None, keepdims=True) for x, y in zip(a, b, strict=True))
 
     tol = jnp.clip(ACCURACY * kkt, 10 * epsilon(kkt), LOOSEST)
 
@@ -106,9 +98,7 @@ def sensitivity(
         return _conjugate_gradients(times, precondition, inner, restrict(target), tol, limit)
 
     pushes = -jnp.concatenate(restrict(forces), axis=1)
-    both = lax.custom_linear_solve(
-        packed(times), pushes, lambda _, b: packed(solve)(b), symmetric=True
-    )
+    both = lax.custom_linear_solve(packed(times), pushes, lambda _, b: packed(solve)(b), symmetric=True)
     return restrict(apart(both))
 
 

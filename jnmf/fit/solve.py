@@ -3,12 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from ..data import Factor, SparseMatrix, Stored
+from ..data.numerics import alike
 from ..objectives.feasible import Fixed
 from ..objectives.problem import Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
@@ -86,23 +86,19 @@ def initial_state(problem: Problem, plan: Plan, inputs: Inputs, start: Any) -> S
 
     walk = start.walk._replace(pair=held(start.walk.pair), previous=held(start.walk.previous))
     fresh = begin(problem, plan.solver, walk.pair, kind).walk.memory
-    if jax.tree.structure(fresh) != jax.tree.structure(walk.memory):  # another optimiser
+    if not alike(fresh, walk.memory):  # another optimiser
         walk = walk._replace(memory=fresh)
     return replace(start, walk=walk, anchor=held(start.anchor))
 
 
-def solve_W(
-    problem: Problem, objective: Objective, pair: Pair, tol: Any, limit: Any, warm: bool
-) -> Factor:
+def solve_W(problem: Problem, objective: Objective, pair: Pair, tol: Any, limit: Any, warm: bool) -> Factor:
     """The best `W` for the `H` of `pair`. Unless `warm`, it does not depend on the `W` there."""
     half, solver = problem.half(W_SIDE, pair), default_solver(objective)
     F = pair[W_SIDE] if warm else even_start(half)
     return solve_rows(solver, half, F, solver.init(half, F), tol, limit)[0]
 
 
-def _converge(
-    problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls
-) -> Run:
+def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls) -> Run:
     """Step to the tolerance, solve for `W` as `transform` does, and see that the tolerance holds."""
     allowed = jnp.where(controls.valid, controls.max_steps, 0)
     tol, end = controls.tol, jnp.minimum(run.state.steps + allowed, MAX_STEPS)
@@ -122,9 +118,7 @@ def _converge(
         last_word = (run.best.kkt <= tol) & ((steps >= end) | (tries >= RETRIES))
         # It may be worse within the tolerance, but never worse than the start.
         highest = jnp.minimum(run.best.value + tol**2 * jnp.abs(run.best.loss), run.opening)
-        offer = run.offer._replace(
-            pair=(W, H), value=highest, kkt=jnp.where(last_word, tol, jnp.inf)
-        )
+        offer = run.offer._replace(pair=(W, H), value=highest, kkt=jnp.where(last_word, tol, jnp.inf))
         return run._replace(offer=offer, offered=solving), steps, tries + 1
 
     start = (run, jnp.int32(-1), jnp.int32(0))
@@ -141,9 +135,7 @@ def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit
     status = jnp.where(collapsed & (problem.sizes[W_SIDE].mass.sum() > 0), Status.COLLAPSED, status)
     status = jnp.where(run.diverged | ~jnp.isfinite(value), Status.DIVERGED, status)
     status = jnp.where(invalid, Status.INVALID_INPUT, status).astype(jnp.int32)
-    W, H, value, loss, kkt = (
-        a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.best.kkt)
-    )
+    W, H, value, loss, kkt = (a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.best.kkt))
     return Fit(W, H, value, loss, kkt, state.steps, status, state.history, state)
 
 

@@ -1,6 +1,7 @@
 """Which library reads which file."""
 
 import importlib
+import warnings
 import zipfile
 import zlib
 from pathlib import Path
@@ -54,7 +55,8 @@ def read(
         elif kind == ".xlsx":
             table = interpret(_sheet_cells(path, sheet), None, header, labels, decimal)
         elif kind == ".h5ad":
-            table = anndata_table(_extra("anndata").read_h5ad(path), layer)
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about old files
+                table = anndata_table(_extra("anndata").read_h5ad(path), layer)
         elif kind in READERS:
             table = READERS[kind](path)
         else:
@@ -62,7 +64,8 @@ def read(
         return table._replace(X=as_matrix(table.X, "The data"))
     except UnicodeError:
         raise ValueError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or give its encoding, such as cp1252 or utf-16."
+            f"{path} is not {encoding} text. Save it as UTF-8, or give its encoding, "
+            "such as cp1252 or utf-16."
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -74,9 +77,7 @@ def _extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError:
-        raise ValueError(
-            f"reading it needs {module}. Install jnmf with its extra [anndata]."
-        ) from None
+        raise ValueError(f"reading it needs {module}. Install jnmf with its extra [anndata].") from None
 
 
 def _sheet_cells(path: Path, sheet: str | None) -> np.ndarray:
@@ -94,23 +95,16 @@ def _npz(path: Path) -> Table:
         if "format" in file and "data" in file:
             return Table(scipy.sparse.load_npz(path))
         if {"data", "indices", "indptr", "shape"} <= set(file):
-            X = scipy.sparse.csr_array(
-                (file["data"], file["indices"], file["indptr"]), tuple(file["shape"])
-            )
+            X = scipy.sparse.csr_array((file["data"], file["indices"], file["indptr"]), tuple(file["shape"]))
             X.check_format(full_check=True)
         elif "X" in file or len(file) == 1:
             X = file["X" if "X" in file else file.files[0]]
         else:
-            raise ValueError(
-                f"it holds {listed(file.files)}. Save the matrix alone, or under the name X."
-            )
-        return Table(
-            X,
-            *(
-                pd.Index(file[name]) if name in file else None
-                for name in ("sample_names", "feature_names")
-            ),
+            raise ValueError(f"it holds {listed(file.files)}. Save the matrix alone, or under the name X.")
+        samples, features = (
+            pd.Index(file[name]) if name in file else None for name in ("sample_names", "feature_names")
         )
+        return Table(X, samples, features)
 
 
 def _tenx(counts: Any, barcodes: Any, ids: Any, symbols: Any) -> Table:
@@ -131,16 +125,9 @@ def _tenx(counts: Any, barcodes: Any, ids: Any, symbols: Any) -> Table:
 
 def _tenx_folder(folder: Path) -> Table:
     def find(*names: str) -> Path:
-        found = [
-            path
-            for name in names
-            for suffix in ("", ".gz")
-            for path in folder.glob(f"*{name}{suffix}")
-        ]
+        found = [path for name in names for suffix in ("", ".gz") for path in folder.glob(f"*{name}{suffix}")]
         if len(found) != 1:
-            raise ValueError(
-                f"a 10x folder holds one {' or '.join(names)}, but this has {len(found)}."
-            )
+            raise ValueError(f"a 10x folder holds one {' or '.join(names)}, but this has {len(found)}.")
         return found[0]
 
     barcodes, genes = (

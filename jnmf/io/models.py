@@ -53,14 +53,10 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
     if isinstance(model, Fit):
         objective = objective or getattr(model, "objective", None)
         if objective is None:
-            raise ValueError(
-                "A fit does not know its objective. Pass it: save(path, fit, objective)."
-            )
+            raise ValueError("A fit does not know its objective. Pass it: save(path, fit, objective).")
         model = Model(model, objective)
     elif not isinstance(model, Model) or objective is not None:
-        raise ValueError(
-            "save takes a Model alone, or a Fit and its objective. Pickle an estimator."
-        )
+        raise ValueError("save takes a Model alone, or a Fit and its objective. Pickle an estimator.")
     arrays: dict[str, Any] = {}
 
     def store(value: Any) -> Any:
@@ -69,8 +65,7 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
         if isinstance(value, Weights):
             return {
                 "weights": {
-                    name: store(getattr(value, name))
-                    for name in ("rows", "columns", "entries", "background")
+                    name: store(getattr(value, name)) for name in ("rows", "columns", "entries", "background")
                 }
             }
         if isinstance(value, SparseMatrix):
@@ -89,7 +84,7 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
             "term": build.__name__,
             "arguments": {name: store(getattr(term, name)) for name in fields},
         }
-        sides = (term.side,) if isinstance(term, Simplex) else getattr(term, "sides", ())
+        sides: Any = (term.side,) if isinstance(term, Simplex) else getattr(term, "sides", ())
         if len(sides) == 1:
             entry["on"] = NAMES[sides[0]]
         if term.is_custom:
@@ -107,9 +102,7 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
     arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
     arrays |= {"history_steps": fit.history.steps, "history_values": fit.history.values}
     with replacing(Path(path)) as file:
-        np.savez_compressed(
-            file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays
-        )
+        np.savez_compressed(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
 def load(path: Any, functions: dict[str, Callable[..., Any]] | None = None) -> Model:
@@ -129,12 +122,8 @@ def load(path: Any, functions: dict[str, Callable[..., Any]] | None = None) -> M
             with jax.enable_x64(True):
                 return _model(header, arrays, functions or {})
     except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(
-            f"{path} is not a jnmf model, or is cut short or damaged ({error})."
-        ) from None
-    raise ValueError(
-        f"{path} has format {header['jnmf']}, and this jnmf reads up to {FORMAT}. Upgrade jnmf."
-    )
+        raise ValueError(f"{path} is not a jnmf model, or is cut short or damaged ({error}).") from None
+    raise ValueError(f"{path} has format {header['jnmf']}, and this jnmf reads up to {FORMAT}. Upgrade jnmf.")
 
 
 def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, Any]) -> Model:
@@ -142,20 +131,16 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
         if stored is None:
             return None
         if "weights" in stored:
-            parts = {name: fetch(part) for name, part in stored["weights"].items()}
-            return Weights(
-                **parts
-                | {"entries": None if parts["entries"] is None else prepare(parts["entries"])}
-            )
+            parts: dict[str, Any] = {name: fetch(part) for name, part in stored["weights"].items()}
+            entries = parts.pop("entries")
+            return Weights(entries=None if entries is None else prepare(entries), **parts)
         if "csr" in stored:
-            matrix = scipy.sparse.csr_array(
-                tuple(map(fetch, stored["csr"])), tuple(stored["shape"])
-            )
+            matrix = scipy.sparse.csr_array(tuple(map(fetch, stored["csr"])), tuple(stored["shape"]))
             matrix.check_format(full_check=True)
             return matrix
         return arrays[stored["array"]]
 
-    terms = []
+    terms: list[Any] = []
     for entry in header["objective"]:
         arguments = {name: fetch(value) for name, value in entry["arguments"].items()}
         if "on" in entry:
@@ -166,15 +151,9 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
     steps, values = arrays["history_steps"], arrays["history_values"]
     history = values[np.minimum(np.searchsorted(steps, CHECKS), len(steps) - 1)]
     numbers = {name: arrays[name] for name in ("W", "H", "value", "loss", "kkt", "steps")}
-    fit = Fit(
-        **numbers,
-        _status=np.array(Status[header["status"]], np.int32),
-        _history=history,
-        state=None,
-    )  # type: ignore[arg-type]
-    return Model(
-        fit, Objective(tuple(terms)), _labels(header["samples"]), _labels(header["features"])
-    )
+    numbers |= {"_status": np.array(Status[header["status"]], np.int32), "_history": history}
+    fit = Fit(**numbers, state=None)
+    return Model(fit, Objective(tuple(terms)), _labels(header["samples"]), _labels(header["features"]))
 
 
 def _absent(name: str) -> Callable[..., Any]:

@@ -23,9 +23,7 @@ def decimal_mark(text: np.ndarray, delimiter: str | None, lines: np.ndarray) -> 
     if delimiter != ";" and not (np.strings.find(text, ",") >= 0).any():
         return "."
     cells = pd.Series(text.ravel().astype(object))
-    cells = cells[
-        cells.str.fullmatch(r"[+-]?[\d.,\s']*[.,]\d+([eE][+-]?\d+)?") & ~cells.str.fullmatch(DATE)
-    ]
+    cells = cells[cells.str.fullmatch(r"[+-]?[\d.,\s']*[.,]\d+([eE][+-]?\d+)?") & ~cells.str.fullmatch(DATE)]
     last = cells.str.extract(r"([.,])[^.,]*$", expand=False)
     unclear = cells.str.fullmatch(_grouped(",")) | cells.str.fullmatch(_grouped("."))
     if not unclear.all():
@@ -51,9 +49,7 @@ def parse(text: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     )
     values = pd.to_numeric(plain.astype(object), errors="coerce").astype(float)
     values[~np.isnan(values)] = plain[~np.isnan(values)].astype(float)  # pandas rounds last digits
-    rest = pd.Series(
-        cells[np.isnan(values)].astype(object), np.flatnonzero(np.isnan(values)), dtype=object
-    )
+    rest = pd.Series(cells[np.isnan(values)].astype(object), np.flatnonzero(np.isnan(values)), dtype=object)
     rest = rest[~rest.isin(MISSING)]
     marks = other + "' \u00a0\u202f"
     grouped = rest.str.fullmatch(rf"{_grouped(marks)}(?:[{decimal}]\d+)?").astype(bool)

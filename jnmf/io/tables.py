@@ -18,7 +18,8 @@ DELIMITERS = "\t;|, "
 SAMPLED_LINES = 200
 # Columns whose numbers name a row, and do not measure it.
 IDENTIFIER = re.compile(
-    r"(.*[\s_.])?(id|index|sample|name|label|class|date|time|timestamp|year|month|day|row|no\.?|#)|unnamed: \d+",
+    r"(.*[\s_.])?(id|index|sample|name|label|class|date|time|timestamp|year|month|day|row|no\.?|#)"
+    r"|unnamed: \d+",
     re.IGNORECASE,
 )
 TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
@@ -162,9 +163,7 @@ def _label_columns(
         cells = text[words[:, j], j].tolist()
         # A column of quantities with units, or of mostly "ND", is an error and not a label.
         mostly = (
-            len(cells) > np.isfinite(values[:, j]).sum()
-            if j == 0
-            else not np.isfinite(values[:, j]).any()
+            len(cells) > np.isfinite(values[:, j]).sum() if j == 0 else not np.isfinite(values[:, j]).any()
         )
         naming[j] = mostly and not all(map(NUMBER_LIKE.fullmatch, cells))
     stray = naming & ~np.logical_and.accumulate(naming) & ~words.any(axis=0)
@@ -175,9 +174,9 @@ def _label_columns(
         and (len(text) >= 10 or np.ptp(np.diff(values[:, 0])) == 0)
     )
     if counting or stray.any():
-        j = 0 if counting else stray.argmax()
+        doubtful = names[0 if counting else stray.argmax()]
         raise ValueError(
-            f"{names[j]!r} could be a feature or could label the rows. Put label columns first, and "
+            f"{doubtful!r} could be a feature or could label the rows. Put label columns first, and "
             "say how many there are with labels (--labels 0 if none)."
         )
     return naming

@@ -82,9 +82,7 @@ class _Identity:
     value: Any
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and (
-            self.value is other.value or self.value == other.value
-        )
+        return isinstance(other, _Identity) and (self.value is other.value or self.value == other.value)
 
     def __hash__(self) -> int:
         return hash(type(self.value))
@@ -127,9 +125,7 @@ class CustomPenalty(Custom, Penalty):
 
     def model(self, pair: Pair, side: int) -> Model:
         # Roots and norms have no gradient at zero, so it is taken a rounding error away.
-        near = [
-            F + jax.lax.stop_gradient(at_least(epsilon(F) * F.mean(), tiny(F) ** 0.5)) for F in pair
-        ]
+        near = [F + jax.lax.stop_gradient(at_least(epsilon(F) * F.mean(), tiny(F) ** 0.5)) for F in pair]
         gradient = jax.grad(self.value)((near[0], near[1]))[side]
         return Model(gradient, jnp.maximum(-gradient, 0))
 
@@ -187,9 +183,7 @@ def penalty(fn: Callable[..., Any], strength: Any = 1.0, on: str | None = None) 
     ```
     """
     sides = (W_SIDE, H_SIDE) if on is None else (side_of(on),)
-    return Objective(
-        (CustomPenalty(sides=sides, strength=scalar(strength, "strength"), fn=Function.of(fn)),)
-    )
+    return Objective((CustomPenalty(sides=sides, strength=scalar(strength, "strength"), fn=Function.of(fn)),))
 
 
 def loss(fn: Callable[[Array, Array], Any], weights: Any = None) -> Objective:

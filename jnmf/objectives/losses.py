@@ -112,9 +112,7 @@ class KullbackLeibler(Divergence):
 def _growth(rate: Array, log: Array) -> Array:
     """`(exp(rate log) - 1) / rate`, and its limit at rate zero."""
     small = jnp.abs(rate) < 1e-6
-    return jnp.where(
-        small, log * (1 + rate * log / 2), jnp.expm1(rate * log) / jnp.where(small, 1, rate)
-    )
+    return jnp.where(small, log * (1 + rate * log / 2), jnp.expm1(rate * log) / jnp.where(small, 1, rate))
 
 
 class BetaDivergence(Divergence):

@@ -82,9 +82,7 @@ class Partial:
         # Values cancel long before gradients do, and a step that short is as good as quadratic.
         short = jnp.abs(excess) < SHORT * epsilon(F) * size
         bent = ((steeper - gradient) * change).sum(axis=0) / 2
-        return jnp.where(short, bent, excess), jnp.where(
-            short, root(jnp.abs(bent)) * root(size), size
-        )
+        return jnp.where(short, bent, excess), jnp.where(short, root(jnp.abs(bent)) * root(size), size)
 
     def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
         return self.X.reduce(F, self.G, self.loss.entries, self._derivatives())
@@ -151,11 +149,7 @@ class Squares(Partial):
         return super().gradient(F) if self.X.weighted else self.hessian_times(F) - self.cross
 
     def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
-        return (
-            super()._values_and_gradient(F)
-            if self.X.weighted
-            else (self.values(F), self.gradient(F))
-        )
+        return super()._values_and_gradient(F) if self.X.weighted else (self.values(F), self.gradient(F))
 
     def curvature(self, F: Factor) -> Factor:
         return self.diagonal

@@ -222,17 +222,9 @@ class Objective(eqx.Module):
 
     def evaluate(self, X: Any, W: Any, H: Any) -> "Evaluation":
         stored = as_stored(as_matrix(X, "X"))
-        W, H = (
-            as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True)
-        )
-        if (
-            W.ndim != 2
-            or H.ndim != 2
-            or (len(W), H.shape[1], W.shape[1]) != (*stored.shape, len(H))
-        ):
-            raise ValueError(
-                f"W {W.shape} times H {H.shape} does not have X's shape, {stored.shape}."
-            )
+        W, H = (as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True))
+        if W.ndim != 2 or H.ndim != 2 or (len(W), H.shape[1], W.shape[1]) != (*stored.shape, len(H)):
+            raise ValueError(f"W {W.shape} times H {H.shape} does not have X's shape, {stored.shape}.")
         shapes = Shapes(len(W), H.shape[1], len(H), stored.dtype)
         return _evaluate(self.fitted_to(shapes), stored, W, H)
 
@@ -241,9 +233,7 @@ class Objective(eqx.Module):
         for term in self.terms:
             if isinstance(term, Loss):
                 return term
-        raise ValueError(
-            "The objective has no loss. Add one, as in jnmf.frobenius() + jnmf.l1(...)."
-        )
+        raise ValueError("The objective has no loss. Add one, as in jnmf.frobenius() + jnmf.l1(...).")
 
     @property
     def penalties(self) -> tuple[Penalty, ...]:
@@ -264,9 +254,7 @@ class Objective(eqx.Module):
     def with_weights(self, weights: Weights | None) -> "Objective":
         """The same objective with other weights on its loss."""
         loss = self.loss
-        return Objective(
-            tuple(replace(loss, weights=weights) if t is loss else t for t in self.terms)
-        )
+        return Objective(tuple(replace(loss, weights=weights) if t is loss else t for t in self.terms))
 
     def fitted_to(self, shapes: Shapes) -> "Objective":
         return Objective(tuple(term.fitted_to(shapes) for term in self.terms))
@@ -292,6 +280,4 @@ def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation
     if any(isinstance(term, Loss) for term in objective.terms):
         matrix = objective.loss.data(X)
         loss, weight = matrix.total(W.T, H, objective.loss.entries), matrix.row_weights().sum()
-    return Evaluation(
-        sum((term.value((W.T, H)) for term in objective.penalties), loss), loss, weight
-    )
+    return Evaluation(sum((term.value((W.T, H)) for term in objective.penalties), loss), loss, weight)

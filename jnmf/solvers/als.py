@@ -33,11 +33,7 @@ class ALS(Solver):
         return 2_000
 
     def refusal(self, objective: Objective) -> str | None:
-        return (
-            None
-            if objective.loss.squared
-            else f"it needs a squared loss, not {objective.loss.name}"
-        )
+        return None if objective.loss.squared else f"it needs a squared loss, not {objective.loss.name}"
 
     def _inner(self, half: Half) -> Solver:
         return HALS() if half.feasible.axis is None else ProjectedGradient()

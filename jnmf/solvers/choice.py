@@ -25,9 +25,7 @@ def check_solver(solver: Any, objective: Objective) -> Solver:
         raise ValueError(f"solver must be None or an instance such as jnmf.HALS(), not {solver!r}.")
     reason = solver.refusal(objective)
     if reason is not None:
-        able = [
-            f"{type(other).__name__}()" for other in SOLVERS if other.refusal(objective) is None
-        ]
+        able = [f"{type(other).__name__}()" for other in SOLVERS if other.refusal(objective) is None]
         raise ValueError(
             f"{type(solver).__name__} cannot minimise this objective: {reason}. "
             f"Use {' or '.join(able)}, or leave solver=None."

@@ -19,9 +19,7 @@ DECAY = 0.9
 BLIND_DECAY = 0.995
 
 
-def adapt(
-    damping: Array, excess: Array, noise: Array, reach: Array, least: Any
-) -> tuple[Array, Array]:
+def adapt(damping: Array, excess: Array, noise: Array, reach: Array, least: Any) -> tuple[Array, Array]:
     """Whether `excess ≤ damping · reach / 2` held, and the damping for next time.
 
     After a result that is not finite, damping jumps, to `least` or more.

@@ -74,9 +74,7 @@ class ProjectedGradient(Solver):
         step = _own_step if self.optimizer is None else self._optax_step
         return step(half, F, memory, lower)
 
-    def _optax_step(
-        self, half: Half, F: Factor, memory: Optimised, lower: Any
-    ) -> tuple[Move, Optimised]:
+    def _optax_step(self, half: Half, F: Factor, memory: Optimised, lower: Any) -> tuple[Move, Optimised]:
         import optax  # slow to import, and needed by nothing else
 
         state, unit, worth = memory
@@ -113,9 +111,7 @@ def _own_step(half: Half, F: Factor, memory: Memory, lower: Any) -> tuple[Move, 
         noise, reach = ROUNDING * epsilon(F) * size, (curvature * (new - F) ** 2).sum(axis=0)
         held, caution = adapt(memory.caution, excess, noise, reach, 1)
         if half.feasible.axis == 1:  # the constraint ties the rows together
-            held = jnp.broadcast_to(
-                (excess - noise - memory.caution * reach / 2).sum() <= 0, held.shape
-            )
+            held = jnp.broadcast_to((excess - noise - memory.caution * reach / 2).sum() <= 0, held.shape)
         move = move_to(jnp.where(held[None], new, F), F, metric)
         return move._replace(gain=half.gain(F, total, curvature)), jnp.maximum(caution, 1)
 

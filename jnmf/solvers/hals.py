@@ -73,9 +73,7 @@ def _orders(rank: int) -> np.ndarray:
 
 def _step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
     gram = loss.gram if model.gram is None else loss.gram + model.gram
-    return _sweep(
-        half, F, order, [(gram, None)], loss.cross - _slope_at_zero(model, F), model.diagonal
-    )
+    return _sweep(half, F, order, [(gram, None)], loss.cross - _slope_at_zero(model, F), model.diagonal)
 
 
 def _weighted_step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
@@ -116,7 +114,7 @@ def _sweep(
 
     def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
         (F, copies), k = carry, _row(order, i)
-        rest = 0
+        rest: Any = 0
         for (A, S), copy in zip(others, copies, strict=True):
             product = dot("l,ln->n", _row(A, k), F if S is None else copy)
             rest += product if S is None else _row(S, k) * product

@@ -55,9 +55,7 @@ class MultiplicativeUpdates(Solver):
         loss_push, loss_pull, curvature = half.loss.split(F)
         p, q = loss.powers()
         if self.accelerate and not (isinstance(q, int) and q <= 1):
-            q = jnp.maximum(
-                jnp.minimum(q, 1), q / 2
-            )  # below β = 1 the safe step is half the right one
+            q = jnp.maximum(jnp.minimum(q, 1), q / 2)  # below β = 1 the safe step is half the right one
         if not half.linear:  # a quadratic penalty needs at least the majoriser of a squared loss
             p = max(p, 1) if isinstance(p, int) else jnp.maximum(p, 1)
 

@@ -32,14 +32,10 @@ def observed(X: Any) -> Any:
 def sparse(entries: Any, background: Any = 0) -> Weights:
     """The weights stored in the sparse matrix `entries`, and `background` in all other cells."""
     if not is_sparse(entries):
-        raise ValueError(
-            "entries must be a sparse matrix. Dense weights can be passed as they are."
-        )
+        raise ValueError("entries must be a sparse matrix. Dense weights can be passed as they are.")
     background = scalar(background, "background")
     absent = not is_traced(background) and background == 0
-    return Weights(
-        entries=non_negative_matrix(entries, "weights"), background=None if absent else background
-    )
+    return Weights(entries=non_negative_matrix(entries, "weights"), background=None if absent else background)
 
 
 def uncertainty(u: Any) -> Any:
@@ -102,9 +98,7 @@ def local_variance(
     if shape is not None and np.prod(shape) != X.shape[1]:
         raise ValueError(f"An image of shape {shape} does not have X's {X.shape[1]} features.")
     images = X[None] if shape is None else X.reshape(len(X), *shape)
-    mean, square = (
-        uniform_filter(p, window, axes=range(1, images.ndim)) for p in (images, images**2)
-    )
+    mean, square = (uniform_filter(p, window, axes=range(1, images.ndim)) for p in (images, images**2))
     spread = np.maximum(square - mean**2, 0).reshape(X.shape)
     return 1 / (1 + spread * (1 / (spread.mean() or 1) if a is None else scalar(a, "a")))
 
@@ -124,9 +118,7 @@ def information_gain(X: Any, labels: Any) -> np.ndarray:
     sizes = members.sum(axis=1)[:, None]
     joint = np.stack([present, sizes - present]) / len(classes)
     gain = (
-        entr(sizes / len(classes)).sum()
-        + entr(joint.sum(axis=1)).sum(axis=0)
-        - entr(joint).sum(axis=(0, 1))
+        entr(sizes / len(classes)).sum() + entr(joint.sum(axis=1)).sum(axis=0) - entr(joint).sum(axis=(0, 1))
     )
     return _shares(np.where(gain > 1e-12, gain, 0))[None]
 
@@ -158,9 +150,7 @@ def neighbourhood(X: Any, adjacency: Any, on: str = "W", sigma: Any = None) -> n
 
     X = on_host(X)
     if scipy.sparse.issparse(X):
-        raise ValueError(
-            "neighbourhood gives a weight to every entry, so needs a dense X. Pass X.toarray()."
-        )
+        raise ValueError("neighbourhood gives a weight to every entry, so needs a dense X. Pass X.toarray().")
     side = side_of(on)
     graph, sigma = (
         read_graph(adjacency, X.shape, side),

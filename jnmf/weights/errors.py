@@ -44,15 +44,13 @@ def error_scale(errors: Array, counted: Any = True) -> Array:
 def read_graph(adjacency: Any, shape: tuple[int, ...], side: int) -> SparseMatrix:
     if not is_sparse(adjacency):
         if is_traced(adjacency):
-            raise ValueError(
-                "A traced adjacency must be sparse. Pass it through jnmf.prepare first."
-            )
+            raise ValueError("A traced adjacency must be sparse. Pass it through jnmf.prepare first.")
         adjacency = scipy.sparse.csr_array(np.asarray(as_matrix(adjacency, "adjacency")))
     graph = non_negative_matrix(adjacency, "adjacency")
     check_symmetric(graph, "adjacency")
     if graph.shape[0] != shape[side]:
         raise ValueError(
-            f'A graph on="{NAMES[side]}" needs {shape[side]} nodes, but the adjacency has shape {graph.shape}.'
+            f'A graph on="{NAMES[side]}" needs {shape[side]} nodes, but the adjacency is {graph.shape}.'
         )
     assert isinstance(graph, SparseMatrix)
     return graph
@@ -73,9 +71,7 @@ def agreement(
     def add_tile(support: Array, tile: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         rows, columns, edges = tile
         gap = take(E, columns) - take(E, rows)[:, None]
-        joined = edges[..., None] * jnp.where(
-            jnp.abs(gap) < epsilon, jnp.exp(-((gap / sigma) ** 2)), 0
-        )
+        joined = edges[..., None] * jnp.where(jnp.abs(gap) < epsilon, jnp.exp(-((gap / sigma) ** 2)), 0)
         return support.at[rows].add(joined.sum(axis=1)), joined.mean(axis=2)
 
     rows, values = graph.by_row.rows, graph.values.astype(E.dtype)
@@ -127,8 +123,6 @@ def from_errors(
     if adjacency is not None:
         side = side_of(on)
         graph = read_graph(adjacency, E.shape, side)
-        support = agreement(
-            graph, E if side == W_SIDE else E.T, *widths(scale, sigma, epsilon), 0.0
-        )[1]
+        support = agreement(graph, E if side == W_SIDE else E.T, *widths(scale, sigma, epsilon), 0.0)[1]
         scores *= 1 - (support if side == W_SIDE else support.T)
     return jnp.where(jnp.isnan(E), 0, reweigh(scores, mode))

@@ -19,9 +19,7 @@ from ..objectives.terms import Objective
 MAX_GROUPS = 10
 
 
-def holdout(
-    X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None
-) -> tuple[Weights, Weights]:
+def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None) -> tuple[Weights, Weights]:
     """Split `weights` (all ones by default) into those to fit on and those to test on.
 
     Single entries are hidden, unless `X` is sparse and its zeros are real. Then blocks are: each
@@ -33,31 +31,22 @@ def holdout(
     base.check(X.shape)
     entries = base.entries
     blocks = is_sparse(X) if entries is None else base.background is not None
-    return (_hide_blocks if blocks else _hide_entries)(
-        base, tuple(X.shape), fraction, read_key(key)
-    )
+    return (_hide_blocks if blocks else _hide_entries)(base, tuple(X.shape), fraction, read_key(key))
 
 
 @jax.jit(static_argnums=(1, 2))
 def _hide_entries(
     base: Weights, shape: tuple[int, int], fraction: float, key: Array
 ) -> tuple[Weights, Weights]:
-    entries = base.entries
+    entries: Any = jnp.ones(shape, jnp.float32) if base.entries is None else base.entries
     listed = isinstance(entries, SparseMatrix)
-    values = (
-        jnp.ones(shape, jnp.float32)
-        if entries is None
-        else entries.values
-        if isinstance(entries, SparseMatrix)
-        else entries
-    )
+    values = entries.values if listed else entries
     hidden = jax.random.uniform(key, values.shape, jnp.float32) < fraction
-    train, test = (values * part for part in (~hidden, hidden))
-    if listed:
-        return replace(base, entries=entries.with_values(train)), replace(
-            base, entries=entries.with_values(test)
-        )  # type: ignore[union-attr]
-    return replace(base, entries=train), replace(base, entries=test)
+    train, test = (
+        replace(base, entries=entries.with_values(values * part) if listed else values * part)
+        for part in (~hidden, hidden)
+    )
+    return train, test
 
 
 @jax.jit(static_argnums=(1, 2))
@@ -66,8 +55,7 @@ def _hide_blocks(
 ) -> tuple[Weights, Weights]:
     groups = min(max(math.floor(1 / fraction), 2), MAX_GROUPS)
     row_place, column_place = (
-        jax.random.permutation(k, size) / size
-        for k, size in zip(jax.random.split(key), shape, strict=True)
+        jax.random.permutation(k, size) / size for k, size in zip(jax.random.split(key), shape, strict=True)
     )
     group = jnp.arange(groups)[:, None]
     rows = jnp.floor(row_place[None] * groups) == group

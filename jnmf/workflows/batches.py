@@ -7,7 +7,7 @@ each branch becomes a copy. Threads there fill the parts of a step that use only
 import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -29,9 +29,7 @@ def batch_size(
 ) -> int:
     """How many members go together, if each holds `extra` bytes of its own data or weights."""
     factors = rank * sum(shape) * itemsize
-    tile = (
-        tile_cells() // 16 * rank if sparse else min(tile_cells(), shape[0] * shape[1])
-    ) * itemsize
+    tile = (tile_cells() // 16 * rank if sparse else min(tile_cells(), shape[0] * shape[1])) * itemsize
     # Paused members wait with their state, so each may be there twice.
     size = memory // (2 * FACTOR_COPIES * factors + 3 * tile + 3 * extra)
     return int(np.clip(size, 1, MAX_BATCH if vectorised() else (os.cpu_count() or 1) + 1))
@@ -73,7 +71,7 @@ def even_size(count: int, limit: int) -> int:
 
 def plain(fit: Fit) -> Fit:
     """Without its state, or what a subclass adds."""
-    return Fit(**{name: getattr(fit, name) for name in Fit.__dataclass_fields__} | {"state": None})
+    return replace(fit.as_a(Fit), state=None)
 
 
 def to_host(fit: Fit) -> Fit:
@@ -95,13 +93,8 @@ class Queue:
 
     def run_batch(self) -> Iterator[tuple[int, Fit]]:
         batch, self.waiting = self.waiting[: self.size], self.waiting[self.size :]
-        stride = (
-            int(np.quantile(self.finished_at, PAUSE_QUANTILE)) if self.finished_at else FIRST_PAUSE
-        )
-        jobs = [
-            job.pausing(next_check(int(job.controls.start.steps) + max(stride, 1)))
-            for _, job in batch
-        ]
+        stride = int(np.quantile(self.finished_at, PAUSE_QUANTILE)) if self.finished_at else FIRST_PAUSE
+        jobs = [job.pausing(next_check(int(job.controls.start.steps) + max(stride, 1))) for _, job in batch]
         fits = self._run(jobs + [jobs[-1].pausing(0)] * (self.size - len(jobs)))
         for i, (index, _) in enumerate(batch):
             fit = member(fits, i)
@@ -116,16 +109,10 @@ class Queue:
         columns = list(zip(*map(jax.tree.leaves, jobs), strict=True))
         given = len(jax.tree.leaves(jobs[0].inputs))
         for i, column in enumerate(columns):
-            if (
-                i >= given
-                or np.ndim(column[0]) == 0
-                or any(leaf is not column[0] for leaf in column)
-            ):
+            if i >= given or np.ndim(column[0]) == 0 or any(leaf is not column[0] for leaf in column):
                 self.varying.add(i)
         axes = tuple(0 if i in self.varying else None for i in range(len(columns)))
-        leaves = [
-            c[0] if axis is None else np.stack(c) for c, axis in zip(columns, axes, strict=True)
-        ]
+        leaves = [c[0] if axis is None else np.stack(c) for c, axis in zip(columns, axes, strict=True)]
         return jax.device_get(_run_batch(structure, axes, leaves))
 
 
@@ -135,7 +122,7 @@ def _run_batch(structure: Any, axes: tuple[int | None, ...], leaves: list[Any]) 
 
 
 def next_check(step: int) -> int:
-    return int(CHECKS[min(np.searchsorted(CHECKS, step), len(CHECKS) - 1)])
+    return int(CHECKS[min(int(np.searchsorted(CHECKS, step)), len(CHECKS) - 1)])
 
 
 def run_jobs(jobs: Iterable[tuple[int, Job]], size: int) -> Iterator[tuple[int, Fit]]:

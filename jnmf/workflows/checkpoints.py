@@ -21,12 +21,11 @@ def fingerprint(*parts: Any) -> str:
     for leaf in jax.tree.leaves(parts):
         if isinstance(leaf, np.ndarray | jax.Array):
             digest.update(f"{leaf.shape}".encode())
-            digest.update(np.ascontiguousarray(leaf))
+            digest.update(np.ascontiguousarray(leaf).data)
         else:  # a function's or an object's address differs from run to run
             plain = isinstance(leaf, str | int | float | np.generic)
             digest.update(
-                str(leaf if plain else getattr(leaf, "__qualname__", type(leaf).__name__)).encode()
-                + b"\0"
+                str(leaf if plain else getattr(leaf, "__qualname__", type(leaf).__name__)).encode() + b"\0"
             )
     return digest.hexdigest()
 
@@ -37,9 +36,7 @@ class Checkpoint:
         label = self.folder / "sweep.json"
         if not label.exists():
             if any(self.folder.glob("member-*.npz")):
-                raise ValueError(
-                    f"{self.folder} holds fits but no sweep.json. Use an empty folder."
-                )
+                raise ValueError(f"{self.folder} holds fits but no sweep.json. Use an empty folder.")
             self.folder.mkdir(parents=True, exist_ok=True)
             with replacing(label) as file:
                 file.write(json.dumps(expected).encode())

@@ -120,9 +120,7 @@ def error_graph_nmf(
     setting = Setting(stored, base, found, lam, sigma, epsilon)
     pair, (objective, *extras) = _rounds(setting, (first.W, first.H), rounds, mode)
     fit = factorize(stored, rank, objective, init=pair, tol=tol, max_steps=max_steps)
-    return ErrorGraphFit(
-        *(getattr(fit, name) for name in Fit.__dataclass_fields__), *extras, objective
-    )
+    return fit.as_a(ErrorGraphFit, *extras, objective)
 
 
 def _neighbours(X: Stored, weights: Weights | None, given: Any, side: int) -> SparseMatrix | None:
@@ -138,7 +136,7 @@ def _neighbours(X: Stored, weights: Weights | None, given: Any, side: int) -> Sp
         points = known.to_scipy() if isinstance(known, SparseMatrix) else np.asarray(known)
         if X.shape[side] == 1:
             return None
-        given = graphs.knn(points if side == W_SIDE else points.T, min(given, X.shape[side] - 1))
+        given = graphs.knn(points if side == W_SIDE else points.T, min(int(given), X.shape[side] - 1))
     return read_graph(given, X.shape, side)
 
 
@@ -180,20 +178,14 @@ def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None
     known, given = _entries(setting.X, setting.weights)
     listed = isinstance(known, SparseMatrix)
     values = known.values if isinstance(known, SparseMatrix) else known
-    fitted = (
-        predictions(known.by_row, W, H.T)
-        if isinstance(known, SparseMatrix)
-        else dot("nk,km->nm", W, H)
-    )
+    fitted = predictions(known.by_row, W, H.T) if isinstance(known, SparseMatrix) else dot("nk,km->nm", W, H)
     E = jnp.where(given > 0, values - fitted, 0)
     # Zeros are left out of the scale: where they are most entries, their errors are tiny.
     scale = jnp.maximum(error_scale(E, values != 0), SMALLEST_SCALE * values.max())
     scores, edges = jnp.abs(E) / scale, []
     for side, graph in enumerate(setting.graphs):
         if graph is not None:
-            lines = (
-                _sampled_errors(setting, (W.T, H), side) if listed else E if side == W_SIDE else E.T
-            )
+            lines = _sampled_errors(setting, (W.T, H), side) if listed else E if side == W_SIDE else E.T
             graph, _ = agreement(graph, lines, *widths(scale, setting.sigma, setting.epsilon), 0.0)
         edges.append(graph)
 
@@ -222,9 +214,7 @@ def _times(setting: Setting, known: Stored, given: Array, factors: Array) -> Any
         return given * factors
     base = setting.weights or Weights()
     if base.entries is None:
-        return replace(
-            base, entries=known.with_values(factors), background=jnp.ones((), factors.dtype)
-        )
+        return replace(base, entries=known.with_values(factors), background=jnp.ones((), factors.dtype))
     assert isinstance(base.entries, SparseMatrix)
     own = take_slots(factors, known.by_row.find(base.entries.by_row), 1)
     return replace(base, entries=base.entries.with_values(base.entries.values * own))

@@ -12,6 +12,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from ..data import SparseMatrix, Stored, check_entries
 from ..data.checks import readable
+from ..data.numerics import alike
 from ..fit import Fit
 from ..fit.job import Job
 from ..objectives.terms import Objective, Shapes
@@ -58,9 +59,7 @@ _fold = jax.jit(jax.random.fold_in)
 Vary = Callable[[int, Stored, Any], tuple[Stored, Any]]
 
 
-def objectives_by_rank(
-    make: Any, design: Design, members: list[Member]
-) -> dict[int, list[Objective]]:
+def objectives_by_rank(make: Any, design: Design, members: list[Member]) -> dict[int, list[Objective]]:
     """`make` is an objective, or builds one from a point of the grid."""
     if isinstance(make, Objective) and design.points != [{}]:
         raise ValueError("With a grid, pass a function that builds the objective from its values.")
@@ -78,10 +77,8 @@ def objectives_by_rank(
     return by_rank
 
 
-def _build(
-    make: Callable[..., Objective], points: list[dict[str, Any]], shapes: Shapes
-) -> list[Objective]:
-    """One objective per point, for one rank. Arrays that equal the first one's become the very same object."""
+def _build(make: Callable[..., Objective], points: list[dict[str, Any]], shapes: Shapes) -> list[Objective]:
+    """One objective per point. Arrays that equal the first one's become the very same object."""
     objectives: list[Objective] = []
     programs: dict[Any, Any] = {}
     for point in points:
@@ -93,7 +90,7 @@ def _build(
             objective = _traced(make, floats, rest, shapes, programs) or objective
         if objective.has_functions:
             objective = objective.fitted_to(shapes)
-        if objectives and jax.tree.structure(objective) == jax.tree.structure(objectives[0]):
+        if objectives and alike(objective, objectives[0]):
             objective = jax.tree.map(
                 lambda a, b: b if a is b or np.array_equal(a, b) else a, objective, objectives[0]
             )
@@ -125,9 +122,7 @@ def _traced(
     label = tuple(map(id, rest.values()))
     if label not in programs:
         try:
-            build = jax.make_jaxpr(
-                lambda floats: make(**floats, **rest).fitted_to(shapes), return_shape=True
-            )
+            build = jax.make_jaxpr(lambda floats: make(**floats, **rest).fitted_to(shapes), return_shape=True)
             programs[label] = build(floats)
         except (TypeError, ValueError):  # it needs the number itself, and costs a compilation each
             programs[label] = None
@@ -156,13 +151,11 @@ def run_objectives(
     vary: Vary | None,
 ) -> Iterator[tuple[int, Fit]]:
     options, objectives = design.options, by_rank[members[0].rank]
-    possible = "fixed" not in options and all(
-        objective.ignores_dead_components for objective in objectives
-    )
+    possible = "fixed" not in options and all(objective.ignores_dead_components for objective in objectives)
     possible &= getattr(options.get("solver"), "ignores_dead_components", True)
     padded = padded_ranks({m.rank for m in members}, possible)
-    alike = vary is None and all(o.loss.weights is None for o in objectives)
-    extra = 0 if alike else 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
+    shared = vary is None and all(o.loss.weights is None for o in objectives)
+    extra = 0 if shared else 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
     for weights in {id(w): w for w in (o.loss.weights for o in objectives)}.values():
         check_entries(design.X, weights, options.get("allow_negative", False))
 
@@ -181,7 +174,7 @@ def run_objectives(
                 X, weights = varied[m.start, leaves]
                 objective = objective.with_weights(weights)
             init, key = design.start(m.start)
-            given = options | ({"fixed": masks[m.rank]} if masked else {})
+            given: dict[str, Any] = options | ({"fixed": masks[m.rank]} if masked else {})
             job = Job.of(X, top, objective, init=init, key=key, entries_checked=True, **given)
             label = m.start, m.rank, leaves, type(objective.loss), job.plan, objective.simplex_sides
             if label not in pairs:
@@ -190,9 +183,7 @@ def run_objectives(
 
     for top in sorted(set(padded.values())):
         group = [m for m in members if padded[m.rank] == top]
-        for index, fit in run_jobs(
-            jobs(group, top), even_size(len(group), design.limit(top, extra))
-        ):
+        for index, fit in run_jobs(jobs(group, top), even_size(len(group), design.limit(top, extra))):
             rank = members[index].rank
             yield index, replace(fit, W=fit.W[:, :rank].copy(), H=fit.H[:rank].copy())
 
@@ -206,19 +197,13 @@ def _mask(rank: int, top: int, X: Stored) -> np.ndarray:
 def call_fit(design: Design, fit: Callable[..., Fit], m: Member, weights: Any, **given: Any) -> Fit:
     """One member of a sweep over a user's function."""
     init, key = design.start(m.start)
-    arguments = (
-        design.options | design.points[m.point] | ({} if weights is None else {"weights": weights})
-    )
+    arguments = design.options | design.points[m.point] | ({} if weights is None else {"weights": weights})
     if m.start > 0 and "init" in inspect.signature(fit).parameters:
         arguments["init"] = init
     arguments |= given
     key = arguments.pop("key", key)
     named = "key" in inspect.signature(fit).parameters
-    result = (
-        fit(design.X, m.rank, key=key, **arguments)
-        if named
-        else fit(design.X, m.rank, key, **arguments)
-    )
+    result = fit(design.X, m.rank, key=key, **arguments) if named else fit(design.X, m.rank, key, **arguments)
     if not isinstance(result, Fit):
         raise ValueError(f"fit must return a Fit, but gave {result!r}.")
     return result

@@ -30,16 +30,12 @@ def missing_weights(X: Any, given: Weights | None) -> Weights | None:
     if base.entries is None and sparse:
         listed = X.tocoo()
         rows, columns = (index[np.isnan(listed.data)] for index in listed.coords)
-        gaps = builders.sparse(
-            scipy.sparse.coo_array((np.zeros(len(rows)), (rows, columns)), X.shape), 1
-        )
+        gaps = builders.sparse(scipy.sparse.coo_array((np.zeros(len(rows)), (rows, columns)), X.shape), 1)
         return replace(base, entries=gaps.entries, background=gaps.background)
     if base.entries is not None and not hasattr(base.entries, "ndim"):
         return given  # sparse weights say for themselves which entries count
     known = builders.observed(X.toarray() if sparse else X)
-    return replace(
-        base, entries=known if base.entries is None else known * np.asarray(base.entries)
-    )
+    return replace(base, entries=known if base.entries is None else known * np.asarray(base.entries))
 
 
 def with_missing(X: Any, objective: Objective) -> Objective:

@@ -1,8 +1,8 @@
-"""What many runs agree on: consensus components, and the rank."""
+"""What many runs agree on: consensus components."""
 
 import functools
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,13 +12,8 @@ from ..data.checks import put, require_memory, whole_number
 from ..fit import Fit, factorize
 from ..objectives.losses import FROBENIUS, KullbackLeibler
 from ..objectives.terms import Objective
-from ..weights import heldout_error
-from ..weights import holdout as split
 from .members import Vary, objectives_by_rank, run_objectives
 from .sweeps import collect, failed, plan
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 # A run is dropped if its distance from the consensus is this many robust deviations above the
 # median one, and also this much above it.
@@ -37,9 +32,7 @@ class Alignment(NamedTuple):
         """Each component's mean silhouette by cosine distance: 1 if every run finds the same one."""
         runs, rank, _ = self.components.shape
         mean_cosine = np.einsum("rkm,lm->rkl", self.components, self.components.mean(axis=0))
-        own = (np.einsum("rkk->rk", mean_cosine) * runs - (self.components**2).sum(axis=2)) / max(
-            runs - 1, 1
-        )
+        own = (np.einsum("rkk->rk", mean_cosine) * runs - (self.components**2).sum(axis=2)) / max(runs - 1, 1)
         within, between = (
             1 - own,
             1 - np.where(np.eye(rank, dtype=bool), 0, mean_cosine).max(axis=2),
@@ -56,7 +49,7 @@ def align(fits: list[Fit]) -> Alignment:
     from scipy.optimize import linear_sum_assignment
 
     runs = _unit(np.stack([fit.H for fit in fits]))
-    centre, order = runs[np.argmin([fit.value for fit in fits])], np.empty(0)
+    centre, order = runs[np.argmin([fit.value for fit in fits])], np.empty(0, int)
     for _ in range(10):
         previous, order = (
             order,
@@ -129,7 +122,8 @@ class Consensus:
         return 1.0 if np.ptp(distances) == 0 else float(cophenet(tree, distances)[0])
 
     def __repr__(self) -> str:
-        return f"Consensus({self.kept.sum()} of {len(self.runs)} runs, stability={self.stability.round(2).tolist()})"
+        runs = f"{self.kept.sum()} of {len(self.runs)} runs"
+        return f"Consensus({runs}, least stability {self.stability.min():.2f})"
 
 
 def consensus(
@@ -170,9 +164,9 @@ def consensus(
             f"A consensus needs two good runs, but they ended as {sorted({f.status.name for f in fits})}."
         )
     aligned = align(runs)
-    distances = 1 - (aligned.components * _unit(np.median(aligned.components, axis=0))).sum(
-        axis=2
-    ).mean(axis=1)
+    distances = 1 - (aligned.components * _unit(np.median(aligned.components, axis=0))).sum(axis=2).mean(
+        axis=1
+    )
     excess = distances - np.median(distances)
     kept = excess <= max(OUTLYING * 1.4826 * np.median(np.abs(excess)), NEGLIGIBLE)
     centre = _unit(np.median(aligned.components[kept], axis=0))
@@ -181,10 +175,7 @@ def consensus(
     # Each component gets the size that it has in the runs, which is one if that is pinned.
     order = 1 if 1 in objective.simplex_sides else 2
     sizes = np.array(
-        [
-            np.linalg.norm(run.H, order, axis=1)[o]
-            for run, o in zip(runs, aligned.order, strict=True)
-        ]
+        [np.linalg.norm(run.H, order, axis=1)[o] for run, o in zip(runs, aligned.order, strict=True)]
     )
     lengths = np.linalg.norm(centre, order, axis=1)
     H = centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
@@ -192,12 +183,8 @@ def consensus(
     known_W, known_H = known if isinstance(known, tuple) else (None, known)
     if known_H is not None:
         H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
-    fit = factorize(
-        design.X,
-        rank,
-        objective,
-        **design.options | {"fixed": (known_W, H), "init": (runs[0].W[:, aligned.order[0]], H)},
-    )
+    last: dict[str, Any] = {"fixed": (known_W, H), "init": (runs[0].W[:, aligned.order[0]], H)}
+    fit = factorize(design.X, rank, objective, **design.options | last)
     return Consensus(fit, aligned.stability(), spread, runs, kept)
 
 
@@ -213,12 +200,7 @@ def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None
         if kind == "rows":
             base, n = weights or Weights(), X.shape[0]
             counts = rng.multinomial(n, np.full(n, 1 / n))[None].astype(X.dtype)
-            return X, Weights(
-                counts if base.rows is None else counts * base.rows,
-                base.columns,
-                base.entries,
-                base.background,
-            )  # type: ignore[arg-type]
+            return X, replace(base, rows=put(counts if base.rows is None else counts * base.rows))
         means = np.asarray(X.values if isinstance(X, SparseMatrix) else X)
         drawn = put(
             rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype),
@@ -227,95 +209,3 @@ def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None
         return X.with_values(drawn) if isinstance(X, SparseMatrix) else drawn, weights
 
     return None if kind is None else vary
-
-
-@dataclass(frozen=True, repr=False)
-class RankSelection:
-    """The result of `select_rank`: the recommended `rank`, and the `table()` that it comes from."""
-
-    rank: int
-    _columns: dict[str, Any]
-
-    def table(self) -> "pd.DataFrame":
-        """Per rank: the median held-out error, the standard error of its gap to the lowest one, the
-        mean and the least stability of the components, and how many runs failed."""
-        import pandas as pd
-
-        return pd.DataFrame(self._columns)
-
-    def __repr__(self) -> str:
-        return f"RankSelection(rank={self.rank})"
-
-
-def select_rank(
-    X: Any,
-    ranks: Any,
-    objective: Objective = FROBENIUS,
-    *,
-    restarts: int = 5,
-    holdout: float = 0.1,
-    key: Any = None,
-    memory: float | None = None,
-    checkpoint: Any = None,
-    progress: bool | None = None,
-    **options: Any,
-) -> RankSelection:
-    """Recommend the smallest rank whose held-out error is within one standard error of the lowest.
-
-    Each of the `restarts` hides different entries, and the same ones from every rank. The other
-    arguments are those of `sweep`.
-    """
-    restarts = whole_number(restarts, "restarts", 2)
-    design, members = plan(
-        X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options
-    )
-
-    objectives = objectives_by_rank(objective, design, members)
-
-    def parts(start: int) -> tuple[Weights, Weights]:
-        return split(design.X, holdout, design.start(restarts + start)[1], objective.loss.weights)
-
-    def run(todo: set[int]) -> Any:
-        return run_objectives(
-            design, members, todo, objectives, lambda start, X, _: (X, parts(start)[0])
-        )
-
-    fits = collect(design, members, run, checkpoint, progress, ("rank", holdout, objectives))
-    by_rank = [fits[i : i + restarts] for i in range(0, len(fits), restarts)]
-    errors = np.full((len(by_rank), restarts), np.inf)
-    for start in range(restarts):
-        test = parts(start)[1]
-        for row, runs in zip(errors, by_rank, strict=True):
-            if not failed(runs[start]):
-                row[start] = np.nan_to_num(
-                    heldout_error(design.X, runs[start], test, objective), nan=np.inf, posinf=np.inf
-                )
-    medians = np.median(errors, axis=1)
-    if not np.isfinite(medians).any():
-        raise ValueError(
-            "No rank has a held-out error: its fits failed, or X has too few entries to hide."
-        )
-    # Gaps are paired by hold-out, since which entries are hidden matters more than the rank.
-    usable = np.isfinite(errors[medians.argmin()])
-    with np.errstate(invalid="ignore"):
-        gaps = errors[:, usable] - errors[medians.argmin(), usable]
-        gap = np.median(gaps, axis=1)
-        # For normal scatter, a median's standard error is 1.86 median deviations over root n.
-        standard_error = (
-            1.86 * np.median(np.abs(gaps - gap[:, None]), axis=1) / np.sqrt(usable.sum())
-        )
-    good = [[fit for fit in runs if not failed(fit)] for runs in by_rank]
-    stability = [align(runs).stability() if len(runs) > 1 else np.full(1, np.nan) for runs in good]
-    columns = {
-        "rank": [m.rank for m in members[::restarts]],
-        "heldout": np.where(np.isfinite(medians), medians, np.nan),
-        "standard_error": standard_error,
-        "stability": [s.mean() for s in stability],
-        "least_stability": [s.min() for s in stability],
-        "failed": [restarts - len(runs) for runs in good],
-    }
-    # On exact data all ranks from the true one up have errors that are mere rounding.
-    level = gap <= standard_error + 1e-4 * medians[np.isfinite(medians)].max() * (
-        medians.min() < 1e-4 * medians.max()
-    )
-    return RankSelection(columns["rank"][int(np.argmax(level))], columns)

@@ -94,9 +94,7 @@ class Sweep:
                     "Objectives at different ranks or strengths cannot be compared. Pass sweep "
                     "holdout=0.1, or score= a function of a fit; or pick a row of result.fits."
                 )
-            costs = (
-                np.negative(self._scores) if self._scores is not None else np.array(self._heldout)
-            )
+            costs = np.negative(self._scores) if self._scores is not None else np.array(self._heldout)
             rows = sorted((i for i in rows if not np.isnan(costs[i])), key=lambda i: costs[i])
         if not rows:
             raise ValueError("Every fit failed, or scored NaN. See the status in result.table().")
@@ -191,8 +189,7 @@ def sweep(
 
     def each(measure: Callable[[Fit], Any]) -> list[float]:
         return [
-            np.nan if f.status in (Status.DIVERGED, Status.INVALID_INPUT) else float(measure(f))
-            for f in fits
+            np.nan if f.status in (Status.DIVERGED, Status.INVALID_INPUT) else float(measure(f)) for f in fits
         ]
 
     errors = None if holdout is None else each(lambda f: heldout_error(X, f, test, objectives[0]))
@@ -210,8 +207,7 @@ def plan(
 ) -> tuple[Design, list[Member]]:
     ranks = list(
         dict.fromkeys(
-            whole_number(rank, "Each rank", 1)
-            for rank in (ranks if np.iterable(ranks) else [ranks])
+            whole_number(rank, "Each rank", 1) for rank in (ranks if np.iterable(ranks) else [ranks])
         )
     )
     axes = {name: _axis(name, values) for name, values in (grid or {}).items()}
@@ -239,17 +235,12 @@ def _axis(name: str, values: Any) -> list[Any]:
         raise ValueError(
             f'The grid cannot have a parameter "{name}", which is a column of the table. Rename it.'
         )
-    if (
-        isinstance(values, str)
-        or not np.iterable(values)
-        or not len(
-            values := list(
-                values.tolist() if np.ndim(values) == 1 and hasattr(values, "tolist") else values
-            )
-        )
-    ):
+    if getattr(values, "ndim", None) == 1:
+        values = values.tolist()
+    found = [] if isinstance(values, str) or not np.iterable(values) else list(values)
+    if not found:
         raise ValueError(f'grid["{name}"] must be a list of at least one value.')
-    return values
+    return found
 
 
 def collect(
@@ -293,9 +284,7 @@ def collect(
 def _describe(part: Any) -> Any:
     """What a pytree's leaves leave out."""
     if isinstance(part, Objective):
-        return [
-            (t.name, getattr(t, "sides", getattr(t, "side", None)), t, t.source) for t in part.terms
-        ]
+        return [(t.name, getattr(t, "sides", getattr(t, "side", None)), t, t.source) for t in part.terms]
     if inspect.isfunction(part):
         return (
             part,
@@ -314,13 +303,8 @@ def _check_holdout(fit: Any) -> None:
 
 
 def _check_restarts(members: list[Member], fits: list[Fit]) -> None:
-    for m in members:
-        if (
-            m.start == 1
-            and not failed(fits[m.index])
-            and fits[m.index].history.values[0] == fits[m.index - 1].history.values[0]
-            and np.array_equal(fits[m.index].H, fits[m.index - 1].H)
-        ):
+    for first, second in ((fits[m.index - 1], fits[m.index]) for m in members if m.start == 1):
+        if first.history.values[0] == second.history.values[0] and np.array_equal(first.H, second.H):
             raise ValueError(
                 'The restarts are identical, since fit ignores its key. Have it pass init="random" '
                 "and the key to factorize."

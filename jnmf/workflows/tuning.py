@@ -101,6 +101,4 @@ def tune(
             "The held-out error is NaN at every step. Check the objective, and that X has entries to hide."
         )
     best = {name: np.exp(np.asarray(log)) for name, log in tried[np.nanargmin(errors)].items()}
-    return Tuned(
-        best, factorize(X, rank, make_objective(**best), init=best_pair, **options), errors
-    )
+    return Tuned(best, factorize(X, rank, make_objective(**best), init=best_pair, **options), errors)

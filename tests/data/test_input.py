@@ -55,10 +55,7 @@ def test_a_bad_entry_is_named_with_its_place_and_a_remedy(storage, value, messag
         ({"X": X * 1e-25}, "Rescale"),
         ({"X": X.astype(float) * 1e-60}, "Rescale"),
         ({"X": X.astype(float) * 1e60}, "infinite in float32"),
-        *(
-            ({"rank": rank}, "rank must be an integer")
-            for rank in (0, -1, 2.5, "3", True, None, [2])
-        ),
+        *(({"rank": rank}, "rank must be an integer") for rank in (0, -1, 2.5, "3", True, None, [2])),
         ({"init": "svd"}, "init must be one of"),
         ({"init": start()[::-1]}, r"init's W must have shape \(30, 3\)"),
         ({"init": (start()[0], -start()[1])}, r"init's H\[0, 0\]"),
@@ -83,9 +80,7 @@ def test_bad_arguments_are_refused_before_any_work(arguments, message, compilati
 
 def test_concrete_data_is_checked_even_inside_jit():
     with pytest.raises(ValueError, match="negative"):
-        jax.jit(lambda s: jnmf.factorize(spoiled(-1), RANK, jnmf.frobenius() + jnmf.l1(s, "W")))(
-            1.0
-        )
+        jax.jit(lambda s: jnmf.factorize(spoiled(-1), RANK, jnmf.frobenius() + jnmf.l1(s, "W")))(1.0)
 
 
 @pytest.mark.parametrize(
@@ -125,9 +120,7 @@ def test_any_array_gives_the_float32_result_and_is_left_alone(convert):
 
 
 def test_booleans_count_as_zeros_and_ones():
-    np.testing.assert_array_equal(
-        jnmf.factorize(X > 0, RANK).H, jnmf.factorize((X > 0) * 1.0, RANK).H
-    )
+    np.testing.assert_array_equal(jnmf.factorize(X > 0, RANK).H, jnmf.factorize((X > 0) * 1.0, RANK).H)
 
 
 def test_the_dtype_of_x_decides_in_x64_mode(x64):

@@ -74,10 +74,7 @@ def test_the_layout_keeps_every_entry(density):
 
 
 def test_similar_matrices_share_a_layout_size():
-    a, b = (
-        jnmf.prepare(scipy.sparse.random_array((300, 200), density=d, rng=0))
-        for d in (0.0400, 0.0402)
-    )
+    a, b = (jnmf.prepare(scipy.sparse.random_array((300, 200), density=d, rng=0)) for d in (0.0400, 0.0402))
     assert jax.tree.map(np.shape, a) == jax.tree.map(np.shape, b)
 
 

@@ -65,15 +65,11 @@ def test_it_minimises_what_scikit_learn_does(parameters):
 
 def test_it_works_in_a_searched_pipeline_and_survives_copies():
     labels = planted()[0].argmax(axis=1)
-    pipeline = make_pipeline(
-        jnmf.NMF(objective=jnmf.frobenius() + jnmf.l1(0.01, "W")), LogisticRegression()
-    )
+    pipeline = make_pipeline(jnmf.NMF(objective=jnmf.frobenius() + jnmf.l1(0.01, "W")), LogisticRegression())
     search = GridSearchCV(pipeline, {"nmf__n_components": [1, 3]}, cv=2).fit(X, labels)
     assert search.best_params_ == {"nmf__n_components": 3}
     fitted = search.best_estimator_[0]
-    np.testing.assert_array_equal(
-        pickle.loads(pickle.dumps(fitted)).transform(X), fitted.transform(X)
-    )
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(fitted)).transform(X), fitted.transform(X))
     np.testing.assert_array_equal(clone(fitted).fit(X).components_, fitted.components_)
 
 
@@ -88,9 +84,7 @@ def test_nan_is_missing(storage):
 def test_custom_starts_restarts_and_solvers():
     W, H = start()
     assert jnmf.NMF(init="custom").fit(X, W=W, H=H).n_components_ == RANK
-    one, several = (
-        jnmf.NMF(6, restarts=n, random_state=0).fit(X).reconstruction_err_ for n in (1, 8)
-    )
+    one, several = (jnmf.NMF(6, restarts=n, random_state=0).fit(X).reconstruction_err_ for n in (1, 8))
     assert several < one
     assert jnmf.NMF(RANK, solver=jnmf.ALS()).fit(X).status_ is jnmf.Status.CONVERGED
     with pytest.raises(ValueError, match="objective="):

@@ -12,9 +12,7 @@ import jnmf
 from tests.helpers import RANK, SHAPE, close, distance, log_cosh, noisy, ring
 
 X = noisy()
-FRAME = pd.DataFrame(
-    X, pd.date_range("2020-01-01", periods=30, name="day"), [f"gène {j}" for j in range(20)]
-)
+FRAME = pd.DataFrame(X, pd.date_range("2020-01-01", periods=30, name="day"), [f"gène {j}" for j in range(20)])
 
 
 def roughness(H):
@@ -47,7 +45,7 @@ def test_labels_survive_and_new_data_is_matched_by_name():
 def test_anndata_is_filled_as_scanpy_would(tmp_path):
     adata = anndata.AnnData(X - 1, layers={"counts": scipy.sparse.csr_matrix(X)})
     adata.var["chosen"] = np.arange(20) % 4 > 0
-    with pytest.raises(ValueError, match='layer="counts"'):
+    with pytest.raises(ValueError, match="'counts' with layer="):
         jnmf.factorize_anndata(adata, RANK)
     jnmf.factorize_anndata(adata, RANK, layer="counts", mask_var="chosen")
     rebuilt = adata.obsm["X_nmf"] @ adata.varm["nmf_components"].T
@@ -83,11 +81,7 @@ def test_a_saved_model_comes_back_whole(objective, tmp_path):
 def test_format_1_still_opens():
     path = Path(__file__).parent / "fixtures" / "format-1.jnmf"
     model = jnmf.load(path, {"roughness": roughness})
-    assert (
-        model.features.equals(FRAME.columns)
-        and model.samples.equals(FRAME.index)
-        and model.fit.converged
-    )
+    assert model.features.equals(FRAME.columns) and model.samples.equals(FRAME.index) and model.fit.converged
     expected = jnmf.kl(jnmf.weights.sparse(scipy.sparse.eye_array(*SHAPE), 0.5)) + every_penalty()
     for objective in (model.objective, expected):
         assert objective(X, model.fit.W, model.fit.H) == close(model.fit.value, rel=1e-4)
@@ -132,6 +126,4 @@ def test_float64_is_kept(tmp_path):
     with jax.enable_x64(True):
         fit = jnmf.factorize(X.astype(float), RANK)
         jnmf.save(tmp_path / "model", fit, jnmf.frobenius())
-    np.testing.assert_array_equal(
-        jnmf.load(tmp_path / "model").fit.W, np.asarray(fit.W), strict=True
-    )
+    np.testing.assert_array_equal(jnmf.load(tmp_path / "model").fit.W, np.asarray(fit.W), strict=True)

@@ -24,9 +24,7 @@ def test_training_recovers_a_dictionary_and_keeps_it_valid():
 
     @eqx.filter_jit
     def step(layer, state):
-        slope = eqx.filter_grad(lambda layer: ((jax.vmap(layer)(X) @ layer.H - X) ** 2).sum())(
-            layer
-        )
+        slope = eqx.filter_grad(lambda layer: ((jax.vmap(layer)(X) @ layer.H - X) ** 2).sum())(layer)
         updates, state = optimizer.update(slope, state)
         return eqx.apply_updates(layer, updates), state
 

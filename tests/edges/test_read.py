@@ -107,9 +107,7 @@ def test_what_is_ambiguous_or_wrong_is_named(tmp_path, content, message):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize(
-    "name", ["x.xlsx", "x.npy", "x.npz", "x.mtx", "x.h5", "x.h5ad", "x.csv.gz", "x.pdf"]
-)
+@pytest.mark.parametrize("name", ["x.xlsx", "x.npy", "x.npz", "x.mtx", "x.h5", "x.h5ad", "x.csv.gz", "x.pdf"])
 def test_a_file_that_is_not_what_it_says_is_named(tmp_path, name):
     with pytest.raises(ValueError, match=name):
         read(tmp_path, b"nonsense", name)

@@ -166,9 +166,7 @@ def test_negative_measurements_are_fitted_and_not_clipped(solver):
 
 def test_normalize_follows_from_the_terms():
     def lengths(penalties, **options):
-        return np.linalg.norm(
-            jnmf.factorize(X, RANK, jnmf.frobenius() + penalties, **options).H, axis=1
-        )
+        return np.linalg.norm(jnmf.factorize(X, RANK, jnmf.frobenius() + penalties, **options).H, axis=1)
 
     both = jnmf.l2(0.1, "W") + jnmf.l1(0.1, "H")
     assert lengths(both).min() > 1.1

@@ -34,10 +34,7 @@ def assert_matches_differences(fn, point, step=1e-5):
             fn(
                 jax.tree.unflatten(
                     structure,
-                    [
-                        leaf + sign * step * direction if j == i else leaf
-                        for j, leaf in enumerate(leaves)
-                    ],
+                    [leaf + sign * step * direction if j == i else leaf for j, leaf in enumerate(leaves)],
                 )
             )
             for sign in (1, -1)
@@ -93,15 +90,11 @@ def test_gradients_match_central_differences_on_digits(x64, model):
     assert solved.converged and (solved.H < 1e-12).any()
 
     def fn(point):
-        return probes(
-            jnmf.factorize(point[0], 4, make(*point[1:]), init=(solved.W, solved.H), **TIGHT)
-        )
+        return probes(jnmf.factorize(point[0], 4, make(*point[1:]), init=(solved.W, solved.H), **TIGHT))
 
     total, direction = assert_matches_differences(fn, [SMALL, *numbers])
     if model == "pe_nmf":
-        np.testing.assert_allclose(
-            jax.jvp(fn, ([SMALL, *numbers],), (direction,))[1], total, rtol=1e-5
-        )
+        np.testing.assert_allclose(jax.jvp(fn, ([SMALL, *numbers],), (direction,))[1], total, rtol=1e-5)
 
 
 def test_everything_else_is_differentiable_when_x_is_sparse(x64):
@@ -115,9 +108,7 @@ def test_everything_else_is_differentiable_when_x_is_sparse(x64):
 
     point = [listed.values, jnp.asarray(0.5), graph.values, SMALL[:1] + 0.01]
     solved = fn(point)
-    assert_matches_differences(
-        jax.jit(lambda point: probes(fn(point, (solved.W, solved.H)))), point
-    )
+    assert_matches_differences(jax.jit(lambda point: probes(fn(point, (solved.W, solved.H)))), point)
 
 
 @pytest.mark.parametrize("loss", [jnmf.frobenius, jnmf.kl])
@@ -134,9 +125,7 @@ def test_transform_is_differentiable_in_x_h_and_the_objective(x64, loss):
 @pytest.mark.parametrize("loss", [jnmf.frobenius, jnmf.kl])
 def test_implicit_agrees_with_a_long_unrolled(x64, loss):
     def gradient(**options):
-        return jax.jit(
-            jax.grad(lambda X: probes(jnmf.factorize(X, RANK, loss(), **options))[:3].sum())
-        )(X)
+        return jax.jit(jax.grad(lambda X: probes(jnmf.factorize(X, RANK, loss(), **options))[:3].sum()))(X)
 
     X = noisy(dtype=float) + 0.3 * (np.random.default_rng(0).random((30, 20)) < 0.2)
     unrolled, implicit = gradient(adjoint=jnmf.Unrolled(), max_steps=1500), gradient(**TIGHT)
@@ -161,9 +150,7 @@ def test_unrolled_is_the_derivative_of_the_truncated_fit(x64):
 
 def assert_defaults_point_the_right_way(X, rank, objective, least):
     def jacobian(X, **options):
-        return jax.jit(
-            jax.jacrev(lambda X: probes(jnmf.factorize(X, rank, objective, **options))[:3])
-        )(X)
+        return jax.jit(jax.jacrev(lambda X: probes(jnmf.factorize(X, rank, objective, **options))[:3]))(X)
 
     found, fit = np.asarray(jacobian(X.astype(np.float32))), jnmf.factorize(X, rank, objective)
     with jax.enable_x64(True):
@@ -200,9 +187,9 @@ def test_every_solver_gives_the_same_gradient(solver):
 
 def test_transformations_compose_in_any_order(x64):
     def f(strength):
-        return probes(
-            jnmf.factorize(noisy(dtype=float), RANK, jnmf.frobenius() + jnmf.l1(strength, "W"))
-        )[:3].sum()
+        return probes(jnmf.factorize(noisy(dtype=float), RANK, jnmf.frobenius() + jnmf.l1(strength, "W")))[
+            :3
+        ].sum()
 
     strengths = jnp.array([0.05, 0.2])
     value, slope = jax.value_and_grad(f)(strengths[1])
@@ -230,9 +217,7 @@ def test_second_derivatives_of_the_value_are_right(x64):
         ).value
 
     slope = jax.jit(jax.grad(value))
-    assert jax.jit(jax.hessian(value))(0.1) == close(
-        (slope(0.100001) - slope(0.099999)) / 2e-6, rel=1e-4
-    )
+    assert jax.jit(jax.hessian(value))(0.1) == close((slope(0.100001) - slope(0.099999)) / 2e-6, rel=1e-4)
 
 
 def test_the_gradient_of_the_value_needs_no_linear_solve():

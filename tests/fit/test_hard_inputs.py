@@ -65,11 +65,7 @@ class TestEverySolver:
 
     def test_similar_positive_factors_converge_only_when_stationary(self, case):
         rng = np.random.default_rng(1)
-        X = (
-            rng.uniform(1, 1.3, (30, 3))
-            @ rng.uniform(1, 1.3, (3, 20))
-            * rng.uniform(0.998, 1.002, SHAPE)
-        )
+        X = rng.uniform(1, 1.3, (30, 3)) @ rng.uniform(1, 1.3, (3, 20)) * rng.uniform(0.998, 1.002, SHAPE)
         fit = run(case, X)
         W, H = factors(fit)
         R = SLOPE[CASES[case][0]](X, W @ H)
@@ -125,17 +121,12 @@ class TestEverySolver:
         # Listing the hidden cells over a background exercises the most general sparse form.
         listed = scipy.sparse.csr_array((np.zeros(hidden.sum()), hidden.nonzero()), shape=SHAPE)
         weights = jnmf.weights.sparse(listed, 1) if "sparse" in case else 1.0 - hidden
-        fits = [
-            run(case, np.where(hidden, filler, noisy()), weights=weights)
-            for filler in (1, 1e6, np.nan)
-        ]
+        fits = [run(case, np.where(hidden, filler, noisy()), weights=weights) for filler in (1, 1e6, np.nan)]
         for fit in fits[1:]:
             for a, b in zip(jax.tree.leaves(fit), jax.tree.leaves(fits[0]), strict=True):
                 np.testing.assert_array_equal(a, b)
         zeros = run(case, np.where(hidden, 0, noisy()), weights=weights)
-        assert fits[0].converged and distance(zeros.W, fits[0].W) < (
-            1e-3 if "sparse" in case else 1e-30
-        )
+        assert fits[0].converged and distance(zeros.W, fits[0].W) < (1e-3 if "sparse" in case else 1e-30)
 
 
 @pytest.mark.parametrize("case", ["hals", "als", "mu", "gradient", "kl sparse"])
@@ -162,9 +153,7 @@ def test_degenerate_shapes_give_finite_close_fits(case, X, rank):
 )
 def test_diagonal_blocks_under_kl_from_a_start_with_zeros(solver, storage):
     W, H = np.kron(np.eye(2), np.ones((3, 1))), np.kron(np.eye(2), [[1.0, 2, 3]])
-    fit = jnmf.factorize(
-        stored(5 * W @ H, storage), 2, jnmf.kl(), solver=solver, init=(W, np.sign(H))
-    )
+    fit = jnmf.factorize(stored(5 * W @ H, storage), 2, jnmf.kl(), solver=solver, init=(W, np.sign(H)))
     assert fit.converged
     assert kl_div(5 * W @ H, np.matmul(*factors(fit))).sum() < 1e-4
 
@@ -190,9 +179,7 @@ def test_a_missing_five_is_predicted_as_five(loss):
 def test_a_stored_zero_is_an_observation():
     rng = np.random.default_rng(0)
     rows, columns = (rng.random((60, 50)) < 0.08).nonzero()
-    ratings = scipy.sparse.coo_array(
-        (rng.integers(0, 4, len(rows)), (rows, columns)), shape=(60, 50)
-    )
+    ratings = scipy.sparse.coo_array((rng.integers(0, 4, len(rows)), (rows, columns)), shape=(60, 50))
     dense = np.full((60, 50), np.nan)
     dense[rows, columns] = ratings.data
     a, b = (
@@ -229,11 +216,7 @@ def test_a_holdout_on_a_vast_matrix_needs_no_mask():
     rows, columns = np.asarray(test.rows, float), np.asarray(test.columns, float)
     hidden = (rows[:, X.row] * columns[:, X.col]).sum(axis=0)
     y = (W[X.row] * H.T[X.col]).sum(axis=1)
-    squares = sum(
-        np.trace((W.T * r) @ W @ (H * c) @ H.T) for r, c in zip(rows, columns, strict=True)
-    )
-    expected = (
-        (squares + hidden @ (X.data**2 - 2 * X.data * y)) / 2 / (rows.sum(1) @ columns.sum(1))
-    )
+    squares = sum(np.trace((W.T * r) @ W @ (H * c) @ H.T) for r, c in zip(rows, columns, strict=True))
+    expected = (squares + hidden @ (X.data**2 - 2 * X.data * y)) / 2 / (rows.sum(1) @ columns.sum(1))
     assert jnmf.weights.heldout_error(X, fit, test) == close(expected, rel=1e-3)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves((train, test))) < 2e7

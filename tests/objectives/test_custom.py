@@ -60,9 +60,7 @@ def test_a_kink_that_stalls_is_not_reported_as_converged():
 
 def test_values_that_a_function_closes_over_are_never_stale(compilations):
     held = {"number": 0.01, "array": np.ones(RANK, np.float32)}
-    objective = jnmf.frobenius() + jnmf.penalty(
-        lambda W: held["number"] * W.sum(0) @ held["array"], on="W"
-    )
+    objective = jnmf.frobenius() + jnmf.penalty(lambda W: held["number"] * W.sum(0) @ held["array"], on="W")
 
     def strength():
         fit = jnmf.factorize(X, RANK, objective)

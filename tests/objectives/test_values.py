@@ -16,9 +16,7 @@ WEIGHTS = np.random.default_rng(0).random(SHAPE)
 def test_each_loss_equals_its_formula(x64, name, storage):
     data = X + 0.1 * (name == "itakura_saito")
     entries = ENTRY[name](data, W @ H)
-    np.testing.assert_allclose(
-        LOSSES[name]()(stored(data, storage), W, H), entries.sum(), rtol=1e-7
-    )
+    np.testing.assert_allclose(LOSSES[name]()(stored(data, storage), W, H), entries.sum(), rtol=1e-7)
     weighted = LOSSES[name]((WEIGHTS[:, 0], WEIGHTS[0]))(stored(data, storage), W, H)
     np.testing.assert_allclose(weighted, WEIGHTS[:, 0] @ entries @ WEIGHTS[0], rtol=1e-7)
 
@@ -27,8 +25,7 @@ def test_a_traced_beta_covers_the_whole_family(x64):
     betas = np.array([-1, 0, 0.5, 1, 1.5, 2, 3])
     named = {0: "itakura_saito", 1: "kl"}
     expected = [
-        ENTRY[named[b]](X + 1, W @ H) if b in named else ENTRY["beta"](X + 1, W @ H, b)
-        for b in betas
+        ENTRY[named[b]](X + 1, W @ H) if b in named else ENTRY["beta"](X + 1, W @ H, b) for b in betas
     ]
     found = jax.vmap(lambda beta: jnmf.beta_divergence(beta)(X + 1, W, H))(betas)
     np.testing.assert_allclose(found, np.sum(expected, axis=(1, 2)), rtol=1e-7)
@@ -67,13 +64,10 @@ def test_kl_stays_finite_at_vanishing_entries_and_predictions(storage):
     both = jax.value_and_grad(lambda W, H, X: jnmf.kl()(X, W, H), argnums=(0, 1))
     smallest = np.finfo(np.float32).smallest_subnormal
     results = [
-        both(np.ones((1, 1)), H, stored(np.float32([[1, 2, 3, x, 0]]), storage))
-        for x in (0, smallest, 1e-37)
+        both(np.ones((1, 1)), H, stored(np.float32([[1, 2, 3, x, 0]]), storage)) for x in (0, smallest, 1e-37)
     ]
     for result in results:
-        for leaf, reference in zip(
-            jax.tree.leaves(result), jax.tree.leaves(results[0]), strict=True
-        ):
+        for leaf, reference in zip(jax.tree.leaves(result), jax.tree.leaves(results[0]), strict=True):
             assert np.isfinite(leaf).all()
             np.testing.assert_allclose(leaf, reference, rtol=1e-6)
 

@@ -82,9 +82,7 @@ def covering():
     """A greedy choice of cases, in which every two options that can work together do."""
     cases = [
         case
-        for case in itertools.product(
-            SOLVERS, LOSSES, PENALTIES, ["dense", "sparse"], ["plain", "weighted"]
-        )
+        for case in itertools.product(SOLVERS, LOSSES, PENALTIES, ["dense", "sparse"], ["plain", "weighted"])
         if takes(*case[:3])
     ]
     pairs = {case: set(itertools.combinations(enumerate(case), 2)) for case in cases}
@@ -132,9 +130,7 @@ def test_fits_end_at_a_kuhn_tucker_point(x64, solver, loss, penalty, storage, we
 )
 def test_a_pair_that_cannot_work_is_refused_and_names_one_that_can(solver, loss, penalty):
     objective = PENALTIES[penalty][0]() + LOSSES[loss]()
-    with pytest.raises(
-        ValueError, match=rf"^{SOLVERS[solver].__name__} cannot.*Use .*ProjectedGradient"
-    ):
+    with pytest.raises(ValueError, match=rf"^{SOLVERS[solver].__name__} cannot.*Use .*ProjectedGradient"):
         jnmf.factorize(noisy(), RANK, objective, solver=SOLVERS[solver]())
 
 
@@ -221,17 +217,13 @@ def test_stationary_points_satisfy_the_three_identities(x64, solver):
         (optax.adam(1e-2), jnmf.frobenius() + jnmf.simplex("W")),
         (optax.lbfgs(), jnmf.frobenius()),
         (
-            optax.chain(
-                optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(0.05, 3000))
-            ),
+            optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(optax.cosine_decay_schedule(0.05, 3000))),
             jnmf.frobenius(),
         ),
     ],
 )
 def test_any_optax_optimiser_reaches_the_minimum(optimizer, objective):
-    fit = jnmf.factorize(
-        noisy(), RANK, objective, solver=jnmf.ProjectedGradient(optimizer), max_steps=3000
-    )
+    fit = jnmf.factorize(noisy(), RANK, objective, solver=jnmf.ProjectedGradient(optimizer), max_steps=3000)
     assert fit.value == close(jnmf.factorize(noisy(), RANK, objective).value, rel=0.01)
 
 
@@ -243,9 +235,7 @@ def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
     X, strengths = noisy(dtype=float), np.array([0.0, 0.02, 0.2])
 
     def fit(X, strength):
-        return jnmf.factorize(
-            X, RANK, LOSSES[loss]() + jnmf.l1(strength, "W"), solver=SOLVERS[solver]()
-        )
+        return jnmf.factorize(X, RANK, LOSSES[loss]() + jnmf.l1(strength, "W"), solver=SOLVERS[solver]())
 
     batch = jax.jit(jax.vmap(fit, in_axes=(None, 0)))(stored(X, "sparse"), strengths)
     for i, strength in enumerate(strengths):

@@ -28,11 +28,7 @@ def pe_nmf(W, H):
 
 
 def weighted_graph(W, H):
-    W = (
-        W
-        * ((OMEGA * X) @ H.T + 0.5 * A @ W)
-        / ((OMEGA * (W @ H)) @ H.T + 0.5 * A.sum(1)[:, None] * W)
-    )
+    W = W * ((OMEGA * X) @ H.T + 0.5 * A @ W) / ((OMEGA * (W @ H)) @ H.T + 0.5 * A.sum(1)[:, None] * W)
     return W, H * (W.T @ (OMEGA * X)) / (W.T @ (OMEGA * (W @ H)))
 
 

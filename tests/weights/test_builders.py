@@ -17,9 +17,7 @@ SCALE = 1.4826 * np.median(np.abs(E))
 def dense(weights, X=X):
     """Any form of weights as a matrix."""
     return np.asarray(
-        bind(jnmf.prepare(X), as_weights(weights)).project_weights(
-            np.eye(X.shape[1], dtype=np.float32)
-        )
+        bind(jnmf.prepare(X), as_weights(weights)).project_weights(np.eye(X.shape[1], dtype=np.float32))
     ).T
 
 
@@ -27,15 +25,11 @@ def dense(weights, X=X):
 def test_builders_equal_their_formulas(storage):
     data = storage(X)
     np.testing.assert_allclose(jnmf.weights.variance(data), [X.var(0) / X.var(0).sum()])
-    np.testing.assert_allclose(
-        jnmf.weights.variance(data, per="sample")[:, 0], X.var(1) / X.var(1).sum()
-    )
+    np.testing.assert_allclose(jnmf.weights.variance(data, per="sample")[:, 0], X.var(1) / X.var(1).sum())
 
     labels = np.arange(30) % 3
     gain = mutual_info_classif(X > 0, labels, discrete_features=True)
-    np.testing.assert_allclose(
-        jnmf.weights.information_gain(data, labels), [gain / gain.sum()], atol=1e-9
-    )
+    np.testing.assert_allclose(jnmf.weights.information_gain(data, labels), [gain / gain.sum()], atol=1e-9)
 
     scores = X * (1 + np.log(31 / (1 + (X > 0).sum(axis=0))))
     scores /= np.linalg.norm(scores, axis=1, keepdims=True)
@@ -53,16 +47,10 @@ def test_builders_equal_their_formulas(storage):
 def test_image_and_measurement_weights():
     weights = jnmf.weights.local_variance(X, (4, 5), a=2)
     assert weights[3, 7] == close(1 / (1 + 2 * X[3].reshape(4, 5)[:3, 1:4].var()), rel=1e-6)
-    assert jnmf.weights.local_variance(X, a=2)[3, 7] == close(
-        1 / (1 + 2 * X[2:5, 6:9].var()), rel=1e-6
-    )
+    assert jnmf.weights.local_variance(X, a=2)[3, 7] == close(1 / (1 + 2 * X[2:5, 6:9].var()), rel=1e-6)
     affinity = sum(np.exp(-((X - np.roll(X, s, axis=1)) ** 2) / 4) for s in (1, -1)) / 2
-    np.testing.assert_allclose(
-        jnmf.weights.neighbourhood(X, ring(20), on="H", sigma=2), affinity, rtol=1e-5
-    )
-    np.testing.assert_allclose(
-        jnmf.weights.uncertainty([[2, np.nan], [0.5, np.inf]]), [[0.25, 0], [4, 0]]
-    )
+    np.testing.assert_allclose(jnmf.weights.neighbourhood(X, ring(20), on="H", sigma=2), affinity, rtol=1e-5)
+    np.testing.assert_allclose(jnmf.weights.uncertainty([[2, np.nan], [0.5, np.inf]]), [[0.25, 0], [4, 0]])
     with pytest.raises(ValueError, match=r"u\[0, 1\] is 0"):
         jnmf.weights.uncertainty([[1, 0]])
 
@@ -70,9 +58,7 @@ def test_image_and_measurement_weights():
 def test_weights_from_errors():
     robust = 1 / (1 + (E / (2 * SCALE)) ** 2)
     np.testing.assert_allclose(jnmf.weights.from_errors(E), robust, rtol=1e-3)
-    np.testing.assert_allclose(
-        jnmf.weights.from_errors(E, "emphasis"), np.minimum(1 / robust, 4), rtol=1e-3
-    )
+    np.testing.assert_allclose(jnmf.weights.from_errors(E, "emphasis"), np.minimum(1 / robust, 4), rtol=1e-3)
     padded = np.vstack([E, np.zeros((100, 21))])
     np.testing.assert_allclose(jnmf.weights.from_errors(padded)[:31], robust, rtol=1e-3)
     shared = E.copy()

@@ -63,9 +63,7 @@ def test_faces_are_restored(real, damage, gain):
     else:
         hit = rng.random(faces.shape) < 0.2
         damaged[hit] = rng.integers(0, 2, hit.sum())
-    fits = [
-        method(damaged.reshape(400, -1), 40) for method in (jnmf.factorize, jnmf.error_graph_nmf)
-    ]
+    fits = [method(damaged.reshape(400, -1), 40) for method in (jnmf.factorize, jnmf.error_graph_nmf)]
     plain, robust = (distance(fit.W @ fit.H, faces.reshape(400, -1)) for fit in fits)
     assert 20 * np.log10(plain / robust) >= gain
 

@@ -33,15 +33,11 @@ def test_consensus_recovers_planted_components(resample, storage):
 def test_a_spare_component_is_unstable_by_its_silhouette():
     result = jnmf.consensus(noisy(), 6, restarts=8)
     runs = stability.align(result.runs).components
-    silhouettes = silhouette_samples(
-        runs.reshape(48, -1), np.tile(np.arange(6), 8), metric="cosine"
-    )
+    silhouettes = silhouette_samples(runs.reshape(48, -1), np.tile(np.arange(6), 8), metric="cosine")
     np.testing.assert_allclose(result.stability, silhouettes.reshape(8, 6).mean(axis=0), atol=1e-4)
     assert result.stability.min() < 0.8
     leads = np.array([(run.W * run.H.sum(axis=1)).argmax(axis=1) for run in result.runs])
-    np.testing.assert_allclose(
-        result.coclustering(), (leads[:, :, None] == leads[:, None]).mean(axis=0)
-    )
+    np.testing.assert_allclose(result.coclustering(), (leads[:, :, None] == leads[:, None]).mean(axis=0))
 
 
 def test_an_outlying_run_is_dropped(monkeypatch):

@@ -75,9 +75,7 @@ def test_best_goes_by_heldout_error_and_is_refitted(storage):
     assert result.best_params == {"s": 0.001, "rank": 3}
     assert table.status[table.s == 1e4].eq("COLLAPSED").all()
     test = jnmf.weights.holdout(data, 0.1)[1]
-    assert table.heldout[1] == close(
-        jnmf.weights.heldout_error(data, result.fits[1], test), rel=1e-6
-    )
+    assert table.heldout[1] == close(jnmf.weights.heldout_error(data, result.fits[1], test), rel=1e-6)
     assert result.best.value == close(jnmf.factorize(X, 3, make(0.001)).value, rel=1e-3)
 
 
@@ -174,9 +172,7 @@ def test_a_checkpoint_notices_an_edited_penalty(tmp_path):
 
 def test_batches_are_sized_to_the_budget(monkeypatch):
     monkeypatch.setattr(batches, "vectorised", lambda: True)
-    sizes = [
-        batches.batch_size((10_000, 1_000), 20, 4, False, 0, memory) for memory in (1, 1e9, 2e9)
-    ]
+    sizes = [batches.batch_size((10_000, 1_000), 20, 4, False, 0, memory) for memory in (1, 1e9, 2e9)]
     assert sizes[0] == 1 and sizes[2] in (2 * sizes[1], 2 * sizes[1] + 1)
 
 

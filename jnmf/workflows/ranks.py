@@ -1,0 +1,107 @@
+"""Choosing the rank."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..data import Weights
+from ..data.checks import whole_number
+from ..objectives.losses import FROBENIUS
+from ..objectives.terms import Objective
+from ..weights import heldout_error
+from ..weights import holdout as split
+from .members import objectives_by_rank, run_objectives
+from .stability import align
+from .sweeps import collect, failed, plan
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+# On exact data, errors below this share of the largest are rounding, and all equally good.
+EXACT_ERROR = 1e-4
+
+
+@dataclass(frozen=True, repr=False)
+class RankSelection:
+    """The result of `select_rank`: the recommended `rank`, and the `table()` that it comes from."""
+
+    rank: int
+    _columns: dict[str, Any]
+
+    def table(self) -> "pd.DataFrame":
+        """Per rank: the median held-out error, the standard error of its gap to the lowest one, the
+        mean and the least stability of the components, and how many runs failed."""
+        import pandas as pd
+
+        return pd.DataFrame(self._columns)
+
+    def __repr__(self) -> str:
+        return f"RankSelection(rank={self.rank})"
+
+
+def select_rank(
+    X: Any,
+    ranks: Any,
+    objective: Objective = FROBENIUS,
+    *,
+    restarts: int = 5,
+    holdout: float = 0.1,
+    key: Any = None,
+    memory: float | None = None,
+    checkpoint: Any = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> RankSelection:
+    """Recommend a rank: from the one with the lowest held-out error, step down for as long as the
+    next is within one standard error of that.
+
+    Each of the `restarts` hides different entries, and the same ones from every rank. The other
+    arguments are those of `sweep`.
+    """
+    restarts = whole_number(restarts, "restarts", 2)
+    design, members = plan(X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options)
+
+    objectives = objectives_by_rank(objective, design, members)
+
+    def parts(start: int) -> tuple[Weights, Weights]:
+        return split(design.X, holdout, design.start(restarts + start)[1], objective.loss.weights)
+
+    def run(todo: set[int]) -> Any:
+        return run_objectives(design, members, todo, objectives, lambda start, X, _: (X, parts(start)[0]))
+
+    fits = collect(design, members, run, checkpoint, progress, ("rank", holdout, objectives))
+    by_rank = [fits[i : i + restarts] for i in range(0, len(fits), restarts)]
+    errors = np.full((len(by_rank), restarts), np.inf)
+    for start in range(restarts):
+        test = parts(start)[1]
+        for row, runs in zip(errors, by_rank, strict=True):
+            if not failed(runs[start]):
+                row[start] = np.nan_to_num(
+                    heldout_error(design.X, runs[start], test, objective), nan=np.inf, posinf=np.inf
+                )
+    medians = np.median(errors, axis=1)
+    if not np.isfinite(medians).any():
+        raise ValueError("No rank has a held-out error: its fits failed, or X has too few entries to hide.")
+    # Gaps are paired by hold-out, since which entries are hidden matters more than the rank.
+    usable = np.isfinite(errors[medians.argmin()])
+    with np.errstate(invalid="ignore"):
+        gaps = errors[:, usable] - errors[medians.argmin(), usable]
+        gap = np.median(gaps, axis=1)
+        # For normal scatter, a median's standard error is 1.86 median deviations over root n.
+        standard_error = 1.86 * np.median(np.abs(gaps - gap[:, None]), axis=1) / np.sqrt(usable.sum())
+    good = [[fit for fit in runs if not failed(fit)] for runs in by_rank]
+    stability = [align(runs).stability() if len(runs) > 1 else np.full(1, np.nan) for runs in good]
+    columns = {
+        "rank": [m.rank for m in members[::restarts]],
+        "heldout": np.where(np.isfinite(medians), medians, np.nan),
+        "standard_error": standard_error,
+        "stability": [s.mean() for s in stability],
+        "least_stability": [s.min() for s in stability],
+        "failed": [restarts - len(runs) for runs in good],
+    }
+    rounding = EXACT_ERROR * medians[np.isfinite(medians)].max()
+    chosen = int(medians.argmin())
+    while chosen and (gap[chosen - 1] <= standard_error[chosen - 1] or medians[chosen - 1] < rounding):
+        chosen -= 1
+    return RankSelection(members[chosen * restarts].rank, columns)
