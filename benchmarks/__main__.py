@@ -5,7 +5,7 @@ import importlib
 
 from .cases import CASES, FOLDER
 
-SUITES = ["race", "cold", "gradients"]
+SUITES = ["race", "cold", "gradients", "edges"]
 REAL_DATA_SUITES = ["models", "sweeps", "quality"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -7,29 +7,28 @@ import sys
 from .cases import CASES
 from .timing import header, row
 
-PROGRAM = """
-import time, warnings
-import pickle, sys, numpy, scipy.sparse
-X, rank, kl = pickle.load(sys.stdin.buffer)
+OPENING = """
+import pickle, sys, time, warnings, numpy, scipy.sparse
+X, rank, counts = pickle.load(sys.stdin.buffer)
 warnings.simplefilter("ignore")
 start = time.perf_counter()
-{imports}
-times = [time.perf_counter()]
-for _ in range({calls}):
-    {call}
-    times.append(time.perf_counter())
-print(times[1] - start, 2 * times[1] - times[0] - times[-1])
 """
-OURS = PROGRAM.format(
-    imports="import jnmf",
-    calls=2,
-    call="jnmf.factorize(X, rank, jnmf.kl() if kl else jnmf.frobenius()).W.block_until_ready()",
-)
-THEIRS = PROGRAM.format(
-    imports="from sklearn.decomposition import NMF",
-    calls=1,
-    call="NMF(rank, random_state=0, **({'solver': 'mu', 'beta_loss': 1} if kl else {})).fit_transform(X)",
-)
+# A call of no steps runs the same program, so two of them show what compiling took.
+OURS = """
+from jnmf import factorize, frobenius, kl
+def seconds(**options):
+    start = time.perf_counter()
+    factorize(X, rank, kl() if counts else frobenius(), **options).W.block_until_ready()
+    return time.perf_counter() - start
+imports = time.perf_counter() - start
+compiling = seconds(tol=0, max_steps=0) - seconds(tol=0, max_steps=0)
+print(imports + compiling + seconds(), compiling)
+"""
+THEIRS = """
+from sklearn.decomposition import NMF
+NMF(rank, random_state=0, **({"solver": "mu", "beta_loss": 1} if counts else {})).fit_transform(X)
+print(time.perf_counter() - start, 0)
+"""
 
 
 def main(arguments):
@@ -41,7 +40,7 @@ def main(arguments):
             map(
                 float,
                 subprocess.run(
-                    [sys.executable, "-c", program], input=data, capture_output=True, check=True
+                    [sys.executable, "-c", OPENING + program], input=data, capture_output=True, check=True
                 ).stdout.split(),
             )
             for program in (THEIRS, OURS)

@@ -33,18 +33,29 @@ def compare(name, peer, seconds, X, rank, objective, W, H, **options):
     row(name, peer, seconds, needed, steps, ratio(seconds, needed))
 
 
-def weighted(name, X, weights, rank):
+def weighted(name, X, weights, rank, **settings):
     from wNMFx import wNMF
 
     full, dense = (a.toarray() if hasattr(a, "toarray") else a for a in (X, weights))
 
     def peer():
         with contextlib.redirect_stdout(None):
-            return wNMF(n_components=rank, random_state=0, verbose=0).fit(X=full.copy(), W=dense.copy())
+            return wNMF(n_components=rank, random_state=0, verbose=0, **settings).fit(
+                X=full.copy(), W=dense.copy()
+            )
 
     peer()
     seconds, model = fastest(peer)
-    compare(name, "wnmfx", seconds, X, rank, jnmf.frobenius(weights), model.V.T, model.U.T)
+    compare(
+        name,
+        "wnmfx, 1,000 steps" if settings else "wnmfx",
+        seconds,
+        X,
+        rank,
+        jnmf.frobenius(weights),
+        model.V.T,
+        model.U.T,
+    )
 
 
 def air_quality():
@@ -91,6 +102,7 @@ def main(arguments):
     weighted("movielens, observed, rank 10", ratings, ratings.sign(), 10)
     for site, X, weights in air_quality():
         weighted(f"{site} air quality, rank 6", X, weights, 6)
+        weighted(f"{site} air quality, rank 6", X, weights, 6, tol=1e-30)
 
     seconds, pair = fastest(lambda: pe_nmf(faces, 49, 0.1, 0.1))
     compare(

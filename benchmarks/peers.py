@@ -42,17 +42,13 @@ def torchnmf(X, rank, kl):
     import torch
     from torchnmf.nmf import NMF
 
+    if scipy.sparse.issparse(X):
+        return None
+
     def fit():
         torch.manual_seed(0)
         model = NMF(X.shape, rank=rank)
-        if scipy.sparse.issparse(X):
-            listed = X.tocoo()
-            V = torch.sparse_coo_tensor(
-                np.array(listed.coords), listed.data, X.shape, check_invariants=False
-            ).coalesce()
-        else:
-            V = torch.from_numpy(X)
-        model.fit(V, beta=1 if kl else 2)
+        model.fit(torch.from_numpy(X), beta=1 if kl else 2)
         return model.H.detach().numpy(), model.W.detach().numpy().T
 
     seconds, (W, H) = fastest(fit)
