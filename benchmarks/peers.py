@@ -1,5 +1,6 @@
 """Other libraries at their defaults. Each returns seconds, `W` and `H`, or `None` if it cannot."""
 
+import contextlib
 import importlib.util
 import shutil
 import subprocess
@@ -34,7 +35,8 @@ def nmf_torch(X, rank, kl):
     if scipy.sparse.issparse(X):
         return None
     options = {"beta_loss": "kullback-leibler", "algo": "mu"} if kl else {}
-    seconds, (W, H, _) = fastest(lambda: nmf.run_nmf(X, rank, **options))
+    with contextlib.redirect_stdout(None):
+        seconds, (W, H, _) = fastest(lambda: nmf.run_nmf(X, rank, **options))
     return seconds, W, H
 
 

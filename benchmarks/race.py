@@ -30,6 +30,9 @@ def race(case, rivals, axis):
         if (result := peer(X, case.rank, case.kl)) is None:
             continue
         seconds, reached = result[0], loss(X, *result[1:], case.kl)
+        if np.isnan(reached):
+            row(case.name, name, seconds, "its result is NaN", *["-"] * 6)
+            continue
         equal = goal(X, reached, case.kl)
         needed, steps = time_to_reach(fit, lambda fit, equal=equal: fit.loss <= equal, 500)
         stopped = "-"
@@ -52,6 +55,7 @@ def race(case, rivals, axis):
         )
         axis.plot(seconds, reached, "o", color=f"C{1 + list(rivals).index(name)}", label=name)
     axis.set(title=case.name, xscale="log", xlabel="seconds", ylabel="loss")
+    axis.tick_params(axis="x", which="minor", labelbottom=False)
     axis.legend(fontsize=7)
     return summary
 

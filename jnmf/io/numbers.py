@@ -47,8 +47,10 @@ def parse(text: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
         if decimal == "."
         else np.where(np.strings.find(cells, ".") < 0, np.strings.replace(cells, ",", "."), "")
     )
-    values = pd.to_numeric(plain.astype(object), errors="coerce").astype(float)
-    values[~np.isnan(values)] = plain[~np.isnan(values)].astype(float)  # pandas rounds last digits
+    # pandas only says which of the unusual cells are numbers: it is slow, and rounds last digits.
+    numeric = np.strings.isdecimal(np.strings.replace(plain, ".", "", 1))
+    numeric[~numeric] = pd.notna(pd.to_numeric(plain[~numeric].astype(object), errors="coerce"))
+    values = np.where(numeric, plain, "nan").astype(float)
     rest = pd.Series(cells[np.isnan(values)].astype(object), np.flatnonzero(np.isnan(values)), dtype=object)
     rest = rest[~rest.isin(MISSING)]
     marks = other + "' \u00a0\u202f"

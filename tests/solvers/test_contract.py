@@ -242,3 +242,16 @@ def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
         solo = fit(X, strength)
         assert batch.steps[i] == solo.steps and batch.status[i] == solo.status
         assert distance(batch.W[i], solo.W) < 1e-6 and distance(batch.H[i], solo.H) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("solver", "loss"), [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "huber")]
+)
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_each_solver_lowers_for_accelerators_at_full_precision(solver, loss, platform):
+    fit = jax.jit(
+        lambda X: jnmf.factorize(X, RANK, LOSSES[loss](), solver=SOLVERS[solver](), init="random").W
+    )
+    text = fit.trace(stored(noisy(), "sparse")).lower(lowering_platforms=(platform,)).as_text()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
