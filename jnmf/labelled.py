@@ -63,6 +63,16 @@ class Table(NamedTuple):
         return Table(X, self.samples, features, self.notes + notes)
 
 
+def _by_name(factors: Any, table: Table) -> Any:
+    """An `H`, or a pair `(W, H)`, with any DataFrame in it put in the table's order."""
+    if isinstance(factors, tuple) and len(factors) == 2:
+        W, H = factors
+        if isinstance(W, pd.DataFrame):
+            W = Table.of(W.T).aligned(table.samples, "samples").X.T
+        return W, _by_name(H, table)
+    return Table.of(factors).aligned(table.features).X if isinstance(factors, pd.DataFrame) else factors
+
+
 def listed(names: Any, limit: int = 5) -> str:
     return ", ".join(map(repr, list(names)[:limit])) + (", ..." if len(names) > limit else "")
 
@@ -92,6 +102,8 @@ class Model:
         `options` are those of `factorize`, and `restarts` and `progress` as in `sweep`.
         """
         table = Table.of(data)
+        for name in {"fixed", "init"} & set(options):
+            options[name] = _by_name(options[name], table)
         fit = fit_once(table.X, rank, objective, **options)
         if not fit.converged and options.get("tol") != 0:
             warnings.warn(f"The fit ended as {fit.status.name}.", RuntimeWarning, stacklevel=2)
@@ -159,20 +171,17 @@ def factorize_anndata(
         options: As for `Model.from_data`.
     """
     table = anndata_table(adata, layer)
+    own_genes = adata.var_names.equals(table.features)
+    mask = np.ones(adata.n_vars, bool)
     if mask_var is not None:
         mask = np.asarray(adata.var[mask_var] if isinstance(mask_var, str) else mask_var, bool)
-        same = adata.var_names.equals(table.features)
-        table = (
-            Table(table.X[:, mask], table.samples, adata.var_names[mask])
-            if same
-            else table.aligned(adata.var_names[mask])
-        )
-        used = np.flatnonzero(mask)
-    else:
-        table, used = table.aligned(adata.var_names), np.arange(adata.n_vars)
+        chosen = adata.var_names[mask]
+        table = Table(table.X[:, mask], table.samples, chosen) if own_genes else table.aligned(chosen)
     model = Model.from_data(table, rank, objective, **options)
     fit, loadings = model.fit, np.zeros((adata.n_vars, rank), model.fit.H.dtype)
-    loadings[used] = fit.H.T
+    # `raw` may have more genes than `varm` has rows for. The model keeps them all.
+    H = fit.H if own_genes else Table(fit.H, None, table.features).aligned(adata.var_names[mask]).X
+    loadings[mask] = H.T
     adata.obsm[f"X_{key_added}"], adata.varm[f"{key_added}_components"] = fit.W, loadings
     adata.uns[key_added] = {
         "params": {

@@ -172,8 +172,9 @@ def _store_labels(labels: pd.Index | None) -> Any:
         return None
     levels = []
     for level in map(labels.get_level_values, range(labels.nlevels)):
-        values = [v if isinstance(v, str | int | float | None) else str(v) for v in level.tolist()]
-        kind = str(level.dtype) if level.dtype.kind in "iufbmM" else None
+        plain = (v if isinstance(v, str | int | float) else str(v) for v in level.tolist())
+        values = [None if absent else v for v, absent in zip(plain, level.isna(), strict=True)]
+        kind = str(level.dtype) if level.dtype.kind in "iufbmM" or level.dtype.name == "string" else None
         levels.append(
             {
                 "name": None if level.name is None else str(level.name),

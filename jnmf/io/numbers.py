@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "None"]
-# A quantity with a sign, a currency or a unit, which is an error where plain text would be a label.
+# A quantity with a sign, a unit or a detection limit: an error, where other text would be a label.
 NUMBER_LIKE = re.compile(
-    r"[<>≤~(+\-−$€£¥\s]*\d[\d.,'\s]*(\s[a-zA-Zµ°/]{1,5}|[%$€£)]|\s[%$€£])?|(?i:true|false|yes|no)"
+    r"[<>≤~(+\-−$€£¥\s]*\d[\d.,'\s]*(\s[a-zA-Zµ°/]{1,5}|[%$€£)]|\s[%$€£])?"
+    r"|(?i:true|false|yes|no|n\.?d\.?|bdl|[<>]\s*\w+|-+|\?)"
 )
 DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}")
 

@@ -11,22 +11,19 @@ import numpy as np
 import pandas as pd
 
 from ..labelled import Table, listed
-from .numbers import NUMBER_LIKE, decimal_mark, parse
+from .numbers import DATE, NUMBER_LIKE, decimal_mark, parse
 
-# In order of precedence, since commas and spaces also occur inside numbers and labels.
-DELIMITERS = "\t;|, "
+# In order of precedence, since commas also occur inside numbers and labels.
+DELIMITERS = "\t;|,"
 SAMPLED_LINES = 200
-# Columns whose numbers name a row, and do not measure it.
-IDENTIFIER = re.compile(
-    r"(.*[\s_.])?(id|index|sample|name|label|class|date|time|timestamp|year|month|day|row|no\.?|#)"
-    r"|unnamed: \d+",
-    re.IGNORECASE,
-)
+# Headings of columns whose numbers name a row and do not measure it; and of those that may.
+IDENTIFIER = re.compile(r"(?i:(.*[\s_.])?id|index|sample|unnamed: \d+)?|.*[a-z]I[Dd]")
+DOUBTFUL = re.compile(r"(?i:name|label|class|date|time|timestamp|year|month|day|row|#)|[Nn]o\.?")
 TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
 
 
 def delimited_cells(path: Path, encoding: str) -> tuple[np.ndarray, str]:
-    """Every cell as text, and the delimiter: the first one that splits most lines evenly."""
+    """Every cell as text, and the delimiter: the one that splits the most lines evenly."""
     with (gzip.open if path.suffix.lower() == ".gz" else open)(
         path, "rt", encoding=encoding, newline=""
     ) as file:
@@ -38,12 +35,15 @@ def delimited_cells(path: Path, encoding: str) -> tuple[np.ndarray, str]:
         lines = [line.strip() for line in lines] if delimiter == " " else lines
         return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
 
-    def splits(delimiter: str) -> bool:
+    def even_lines(delimiter: str) -> int:
         widths = Counter(len(row) for row in rows(delimiter, lines[:SAMPLED_LINES]) if row)
-        return 2 * (widths.total() - widths[1]) > widths.total()
+        split = [count for width, count in widths.items() if width > 1]
+        return max(split) if 2 * sum(split) > widths.total() else 0
 
     try:
-        delimiter = next(filter(splits, DELIMITERS), ",")
+        delimiter = max(DELIMITERS, key=even_lines)
+        if not even_lines(delimiter):
+            delimiter = " " if even_lines(" ") else ","
         table = rows(delimiter, lines)
     except csv.Error as error:
         raise ValueError(
@@ -67,6 +67,9 @@ def interpret(
     notes: list[str] = []
     lines = _table_lines(text, notes)
     used = (text[lines] != "").any(axis=0)
+    for what, kept in [("lines", lines), ("columns", np.flatnonzero(used))]:
+        if len(empty := np.setdiff1d(np.arange(kept[0], kept[-1]), kept)):
+            notes.append(f"empty {what} are skipped: {listed((empty + 1).tolist())}")
     text, absent = text[lines][:, used], absent[lines][:, used]
     if len(lines) > 1 and absent[0, -1] and not absent[0, :-1].any() and not absent[1:].any():
         text[0], absent[0] = np.roll(text[0], 1), False  # R writes no heading over the row names
@@ -122,10 +125,11 @@ def _table_lines(text: np.ndarray, notes: list[str]) -> np.ndarray:
     counts, widest = filled[lines].sum(axis=1), filled.sum(axis=1).max()
     first = text[lines, filled[lines].argmax(axis=1)]
     wordy = parse(first, ".")[1] & parse(first, ",")[1]
-    aside = wordy & (counts < widest) & ((counts <= widest / 2) | np.strings.startswith(first, "#"))
+    short = wordy & (counts <= widest / 2)
+    short[short] = np.isnan(parse(text[lines[short]], ".")[0]).all(axis=1)  # with numbers, it is data
+    aside = short | (np.strings.startswith(first, "#") & (counts < widest))
     if widest == 2:  # this is also what a header with an empty corner looks like
         aside &= filled[lines, filled[lines].any(axis=0).argmax()]
-    # Below the table, a row with a label and a few numbers is data with gaps.
     start, stop = np.argmin(aside), len(lines) - np.argmin((aside & (counts == 1))[::-1])
     notes += [
         f"line {lines[i] + 1} is not data: {first[i][:40]!r}"
@@ -134,17 +138,25 @@ def _table_lines(text: np.ndarray, notes: list[str]) -> np.ndarray:
     return lines[start:stop]
 
 
+def _are_codes(values: np.ndarray) -> bool:
+    """Whether they are distinct whole numbers, as years, channels and ids are."""
+    return bool(np.isfinite(values).all() and not (values % 1).any() and len(set(values)) == len(values) > 1)
+
+
 def _has_header(text: np.ndarray, values: np.ndarray, words: np.ndarray) -> bool:
     numeric = (
         ~words[1:].any(axis=0) | (words[1:].mean(axis=0) < 0.5)
         if len(text) > 1
         else np.ones(text.shape[1], bool)
     )
-    if words[0, numeric].any() or (text[0, 0] == "" and not numeric[0]):
+    corner = text[0, 0]
+    if words[0, numeric].any() or (IDENTIFIER.fullmatch(corner) and not numeric[0]):
         return True
-    steps = np.diff(values[0, numeric][int(text[0, 0] == "") :])
+    top, body = values[0, numeric][int(corner == "") :], np.nan_to_num(values[1:, numeric])
+    steps = np.diff(top)
     ordered = len(steps) and ((steps > 0).all() or (steps < 0).all())
-    if ordered and (len(steps) >= 4 or np.ptp(steps) == 0):
+    codes = _are_codes(top) and body.size and ((body % 1).any() or top.min() > 10 * body.max())
+    if corner == "" or codes or (ordered and (len(steps) >= 4 or np.ptp(steps) == 0)):
         raise ValueError(
             f"the first row, {listed(text[0].tolist(), 4)}, could be data or could name the columns. "
             "Say which with header (--header or --no-header)."
@@ -157,27 +169,26 @@ def _label_columns(
 ) -> np.ndarray:
     if labels is not None:
         return np.arange(len(names)) < labels
-    naming = np.array([bool(IDENTIFIER.fullmatch(name)) for name in names])
-    naming[0] |= names[0] == ""
+    named = np.array([bool(IDENTIFIER.fullmatch(name)) for name in names])
+    named[1:] &= names[1:] != ""
+    naming = named & words.any(axis=0)
+    naming[0] |= named[0] and not (np.nan_to_num(values[:, 0]) % 1).any()
     for j in np.flatnonzero(words.any(axis=0) & ~naming):
         cells = text[words[:, j], j].tolist()
         # A column of quantities with units, or of mostly "ND", is an error and not a label.
         mostly = (
             len(cells) > np.isfinite(values[:, j]).sum() if j == 0 else not np.isfinite(values[:, j]).any()
         )
-        naming[j] = mostly and not all(map(NUMBER_LIKE.fullmatch, cells))
-    stray = naming & ~np.logical_and.accumulate(naming) & ~words.any(axis=0)
-    counting = (
-        not naming[0]
-        and len(text) >= 4
-        and (np.diff(values[:, 0]) > 0).all()
-        and (len(text) >= 10 or np.ptp(np.diff(values[:, 0])) == 0)
-    )
-    if counting or stray.any():
-        doubtful = names[0 if counting else stray.argmax()]
+        naming[j] = mostly and any(DATE.fullmatch(c) or not NUMBER_LIKE.fullmatch(c) for c in cells)
+    doubtful = ~naming & (named | np.array([bool(DOUBTFUL.fullmatch(name)) for name in names]))
+    if not naming[0] and len(text) >= 4:
+        first, steps = values[:, 0], np.diff(values[:, 0])
+        doubtful[0] |= (steps > 0).all() and (len(text) >= 10 or np.ptp(steps) == 0)
+        doubtful[0] |= _are_codes(first) and first.min() > 100 * np.nan_to_num(values[:, 1:]).max(initial=0)
+    if (doubtful & ~words.any(axis=0)).any():
         raise ValueError(
-            f"{doubtful!r} could be a feature or could label the rows. Put label columns first, and "
-            "say how many there are with labels (--labels 0 if none)."
+            f"{names[doubtful.argmax()]!r} could be a feature or could label the rows. Put label "
+            "columns first, and say how many there are with labels (--labels 0 if none)."
         )
     return naming
 

@@ -45,6 +45,11 @@ class Function(eqx.Module):
         name = getattr(fn, "__name__", type(fn).__name__)
         return cls([leaf for leaf in leaves if eqx.is_array(leaf)], (structure, rest), name)
 
+    @property
+    def source(self) -> str:
+        """Once traced, what it computes, without the addresses that differ from run to run."""
+        return re.sub(r"0x[0-9a-f]+", "", "" if self.program is None else self.program.text)
+
     def traced(self, *arguments: jax.ShapeDtypeStruct) -> "Function":
         """Trace it afresh, so that whatever it closes over becomes a leaf too.
 
@@ -105,11 +110,6 @@ class Custom(Term):
     @property
     def name(self) -> str:
         return self.fn.name
-
-    @property
-    def source(self) -> str:
-        text = "" if self.fn.program is None else self.fn.program.text
-        return re.sub(r"0x[0-9a-f]+", "", text)  # without addresses, which differ from run to run
 
 
 class CustomPenalty(Custom, Penalty):

@@ -54,11 +54,6 @@ class Term(eqx.Module):
         return type(self).__name__
 
     @property
-    def source(self) -> str:
-        """For a user's function that has been traced, what it computes."""
-        return ""
-
-    @property
     def tied_to_rows(self) -> bool:
         """Whether it holds something for each training sample, and so means nothing for others."""
         return False

@@ -1,33 +1,74 @@
 """A folder that keeps each finished member of a sweep, so that a killed one can resume."""
 
+import dataclasses
+import functools
 import hashlib
+import inspect
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 import numpy as np
+import scipy.sparse
 
+from ..data.stored import canonical
 from ..files import replacing
 from ..fit import Fit
+from ..objectives.custom import Function
 
 FORMAT = 1
+PLAIN = str | bytes | int | float | np.generic | None
 FIELDS = ("W", "H", "value", "loss", "kkt", "steps", "_status", "_history")
 
 
 def fingerprint(*parts: Any) -> str:
     digest = hashlib.sha256()
-    for leaf in jax.tree.leaves(parts):
-        if isinstance(leaf, np.ndarray | jax.Array):
-            digest.update(f"{leaf.shape}".encode())
-            digest.update(np.ascontiguousarray(leaf).data)
-        else:  # a function's or an object's address differs from run to run
-            plain = isinstance(leaf, str | int | float | np.generic)
-            digest.update(
-                str(leaf if plain else getattr(leaf, "__qualname__", type(leaf).__name__)).encode() + b"\0"
-            )
+    for piece in _pieces(parts, {}):
+        digest.update(piece)
     return digest.hexdigest()
+
+
+def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """What a value holds, as bytes, without the addresses that differ from run to run."""
+    if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
+        yield f"{value.shape}".encode()
+        yield np.ascontiguousarray(value).data
+    elif isinstance(value, PLAIN):
+        yield f"{value}\0".encode()
+    elif not (inspect.isfunction(value) and id(value) in seen):
+        seen[id(value)] = value
+        for part in (type(value).__name__, *_contents(value)):
+            yield from _pieces(part, seen)
+
+
+def _contents(value: Any) -> Any:
+    if scipy.sparse.issparse(value):
+        csr = canonical(value)
+        return csr.shape, csr.data, csr.indices, csr.indptr
+    if hasattr(value, "to_numpy"):
+        return (value.to_numpy(),)
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if inspect.iscode(value):
+        return value.co_code, value.co_names, value.co_consts
+    if inspect.isfunction(value):
+        outer = inspect.getclosurevars(value)
+        data = {
+            k: v
+            for k, v in outer.globals.items()
+            if isinstance(v, PLAIN) or hasattr(v, "nnz") or isinstance(v, np.ndarray | jax.Array)
+        }
+        return value.__code__, value.__defaults__, value.__kwdefaults__, dict(outer.nonlocals), data
+    if isinstance(value, Function):
+        return value.source, value.arrays
+    if isinstance(value, eqx.Module):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    if isinstance(value, dict):
+        return sorted(value.items(), key=lambda item: str(item[0]))
+    return value if isinstance(value, list | tuple | np.ndarray) else ()
 
 
 class Checkpoint:

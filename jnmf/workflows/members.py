@@ -40,13 +40,13 @@ class Design:
     X: Stored
     points: list[dict[str, Any]]
     key: Any
-    first_init: str
+    first_init: str | None
     options: dict[str, Any]
     memory: float
 
     def start(self, start: int) -> tuple[Any, Any]:
         """The `init` and `key` of a start."""
-        return self.first_init if start == 0 else "random", _fold(self.key, start)
+        return (self.first_init or "auto") if start == 0 else "random", _fold(self.key, start)
 
     def limit(self, rank: int, extra: int) -> int:
         sparse = isinstance(self.X, SparseMatrix)
@@ -198,7 +198,7 @@ def call_fit(design: Design, fit: Callable[..., Fit], m: Member, weights: Any, *
     """One member of a sweep over a user's function."""
     init, key = design.start(m.start)
     arguments = design.options | design.points[m.point] | ({} if weights is None else {"weights": weights})
-    if m.start > 0 and "init" in inspect.signature(fit).parameters:
+    if (m.start > 0 or design.first_init) and "init" in inspect.signature(fit).parameters:
         arguments["init"] = init
     arguments |= given
     key = arguments.pop("key", key)

@@ -1,6 +1,6 @@
 """Choosing the rank."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,8 +18,8 @@ from .sweeps import collect, failed, plan
 if TYPE_CHECKING:
     import pandas as pd
 
-# On exact data, errors below this share of the largest are rounding, and all equally good.
-EXACT_ERROR = 1e-4
+# Errors below this share of what halving the prediction would give are all as good as exact.
+EXACT_ERROR = 1e-7
 
 
 @dataclass(frozen=True, repr=False)
@@ -100,8 +100,9 @@ def select_rank(
         "least_stability": [s.min() for s in stability],
         "failed": [restarts - len(runs) for runs in good],
     }
-    rounding = EXACT_ERROR * medians[np.isfinite(medians)].max()
     chosen = int(medians.argmin())
+    halved = replace(good[chosen][0], W=good[chosen][0].W / 2)
+    rounding = EXACT_ERROR * heldout_error(design.X, halved, test, objective)
     while chosen and (gap[chosen - 1] <= standard_error[chosen - 1] or medians[chosen - 1] < rounding):
         chosen -= 1
     return RankSelection(members[chosen * restarts].rank, columns)

@@ -18,6 +18,8 @@ from .sweeps import collect, failed, plan
 # A run is dropped if its distance from the consensus is this many robust deviations above the
 # median one, and also this much above it.
 OUTLYING, NEGLIGIBLE = 3.0, 0.01
+# Where a zero costs without bound, a median is at least this share of the mean.
+MEAN_FLOOR = 0.25
 # The cophenetic coefficient is taken over at most this many evenly spaced samples.
 COPHENETIC_SAMPLES = 2_000
 
@@ -169,7 +171,10 @@ def consensus(
     )
     excess = distances - np.median(distances)
     kept = excess <= max(OUTLYING * 1.4826 * np.median(np.abs(excess)), NEGLIGIBLE)
-    centre = _unit(np.median(aligned.components[kept], axis=0))
+    centre = np.median(aligned.components[kept], axis=0)
+    if objective.loss.barrier:  # a rare feature can have a median of zero in every component
+        centre = np.maximum(centre, MEAN_FLOOR * aligned.components[kept].mean(axis=0))
+    centre = _unit(centre)
     spread = np.sqrt(((aligned.components[kept] - centre) ** 2).sum(axis=2).mean(axis=0))
 
     # Each component gets the size that it has in the runs, which is one if that is pinned.

@@ -146,7 +146,7 @@ def sweep(
         progress: Whether to show a bar. The default is to do so on a terminal.
         options: Passed on to `factorize`, or to `fit`.
     """
-    design, members = plan(X, ranks, grid, restarts, key, memory, options)
+    design, members = plan(X, ranks, grid, restarts, key, memory, options, densify=fit is None)
     X, options = design.X, design.options
     if fit is None:
         by_rank = objectives_by_rank(make_objective, design, members)
@@ -204,6 +204,7 @@ def plan(
     key: Any,
     memory: float | None,
     options: dict[str, Any],
+    densify: bool = True,
 ) -> tuple[Design, list[Member]]:
     ranks = list(
         dict.fromkeys(
@@ -222,11 +223,11 @@ def plan(
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     places = itertools.product(range(len(points)), ranks, range(restarts))
     options = dict(options)
-    first_init = options.pop("init", "auto")
-    if not isinstance(first_init, str):
+    first_init = options.pop("init", None)
+    if not isinstance(first_init, str | None):
         raise ValueError('In a sweep, init names the first start, such as "auto" or "random".')
     budget = MEMORY_SHARE * memory_limit() if memory is None else memory
-    design = Design(as_stored(X), points, read_key(key), first_init, options, budget)
+    design = Design(as_stored(X, densify), points, read_key(key), first_init, options, budget)
     return design, [Member(index, *place) for index, place in enumerate(places)]
 
 
@@ -256,20 +257,9 @@ def collect(
 
     fits, folder = {}, None
     if checkpoint is not None:
-        described = jax.tree.map(
-            _describe,
-            (identity, design.options),
-            is_leaf=lambda a: hasattr(a, "terms") or hasattr(a, "accelerate"),
-        )
         places = [(m.point, m.rank, m.start) for m in members]
-        common = (
-            design.X,
-            design.points,
-            jax.random.key_data(design.key),
-            design.first_init,
-            sorted(design.options),
-        )
-        folder = Checkpoint(checkpoint, fingerprint(described, places, common))
+        common = design.X, design.points, jax.random.key_data(design.key), design.first_init, design.options
+        folder = Checkpoint(checkpoint, fingerprint(identity, places, common))
         fits = dict(folder.load())
     hidden = None if progress is None else not progress
     with tqdm(total=len(members), initial=len(fits), unit="fit", disable=hidden) as bar:
@@ -279,19 +269,6 @@ def collect(
                 folder.save(index, fit)
             bar.update()
     return [fits[m.index] for m in members]
-
-
-def _describe(part: Any) -> Any:
-    """What a pytree's leaves leave out."""
-    if isinstance(part, Objective):
-        return [(t.name, getattr(t, "sides", getattr(t, "side", None)), t, t.source) for t in part.terms]
-    if inspect.isfunction(part):
-        return (
-            part,
-            part.__code__.co_code.hex(),
-            [c for c in part.__code__.co_consts if not inspect.iscode(c)],
-        )
-    return (type(part).__name__, part.accelerate) if hasattr(part, "accelerate") else part
 
 
 def _check_holdout(fit: Any) -> None:

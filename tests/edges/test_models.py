@@ -78,6 +78,27 @@ def test_a_saved_model_comes_back_whole(objective, tmp_path):
     assert model.objective.simplex_sides == objective.simplex_sides
 
 
+def test_known_components_are_matched_by_name():
+    model = jnmf.Model.from_data(FRAME, RANK, fixed=FRAME.iloc[:1, ::-1])
+    np.testing.assert_array_equal(model.H.iloc[0], FRAME.iloc[0])
+
+
+def test_all_of_raw_is_fitted():
+    adata = anndata.AnnData(X)
+    adata.raw = adata
+    adata = adata[:, [7, 2]].copy()
+    model = jnmf.factorize_anndata(adata, RANK, layer="raw")
+    np.testing.assert_array_equal(adata.varm["nmf_components"].T, model.H.iloc[:, [7, 2]])
+    assert model.H.shape == (RANK, 20)
+
+
+@pytest.mark.parametrize("kind", ["Int64", "string", "float64", "datetime64[ns]"])
+def test_missing_labels_are_saved(kind, tmp_path):
+    samples = pd.Index([*range(29), None], dtype=kind)
+    jnmf.save(tmp_path / "model", jnmf.Model(jnmf.factorize(X, RANK), jnmf.frobenius(), samples))
+    pd.testing.assert_index_equal(jnmf.load(tmp_path / "model").samples, samples)
+
+
 def test_format_1_still_opens():
     path = Path(__file__).parent / "fixtures" / "format-1.jnmf"
     model = jnmf.load(path, {"roughness": roughness})

@@ -79,6 +79,27 @@ def test_no_header_and_label_columns_are_noted(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("content", "features"),
+    [
+        ("sample,7157,672\nx,1.5,2\ny,3,4\n", ["7157", "672"]),
+        ("Date,NO,NO2\n2020-01-01,1.5,2\n2020-01-02,3,4\n", ["NO", "NO2"]),
+        ("Refractive index,Na\n1.5,2\n3,4\n", ["Refractive index", "Na"]),
+        ("SampleID,a,b\n10452,1.5,2\n10017,3,4\n", ["a", "b"]),
+        ("gene,a,b\nTP53|7157,1.5,2\nx;y|1,3,4\n", ["a", "b"]),
+    ],
+)
+def test_features_and_labels_are_told_apart(tmp_path, content, features):
+    table = read(tmp_path, content)
+    assert table.X.tolist() == [[1.5, 2], [3, 4]] and table.features.tolist() == features
+
+
+def test_nothing_is_dropped_without_a_note(tmp_path):
+    notes = read(tmp_path, "5,,1,2\n,,,\n2,,2,9\n").notes
+    assert notes[:2] == ("empty lines are skipped: 2", "empty columns are skipped: 2")
+    assert read(tmp_path, "u1,5,,,,\nu2,1,2,3,4,5\n").samples.tolist() == ["u1", "u2"]
+
+
 def test_numbers_keep_every_digit(tmp_path):
     values = np.random.default_rng(0).lognormal(0, 10, (20, 3))
     pd.DataFrame(values, columns=COLUMNS).to_csv(tmp_path / "table.csv")
@@ -97,6 +118,12 @@ def test_numbers_keep_every_digit(tmp_path):
         ("a;b\n1,234;2\n3;4\n", "'1,234' on line 2.*decimal"),
         ("400,410,420\n3,1,2\n", "could be data or could name"),
         ("n,a,b\n1,5,2\n2,3,1\n3,9,9\n4,1,1\n", "'n' could be a feature"),
+        ("who,450,520,630,700\nx,.3,0,.1,.2\n", "could be data or could name"),
+        (",31,7,19\n5,.5,.2,1\n", "could be data or could name"),
+        ("doc,time,cat\nx,1,2\ny,3,4\n", "'time' could be a feature"),
+        ("code,a\n10452,1\n10017,3\n10388,2\n10090,0\n", "'code' could be a feature"),
+        ("As,Pb\nND,1\n0.4,3\nND,2\n", "holds 'ND'"),
+        ("id,a,b\nx,<LOD,1\ny,<LOD,2\n", "holds '<LOD'"),
         ("id,a,b\nx,1,2\ny,3,4\nTotal,4,6\n", "sum of the others"),
         (CLEAN.encode("cp1252"), "give its encoding"),
         (CLEAN.encode("utf-16-le"), "give its encoding"),

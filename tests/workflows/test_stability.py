@@ -30,6 +30,12 @@ def test_consensus_recovers_planted_components(resample, storage):
     assert 0.9 < result.cophenetic <= 1
 
 
+def test_a_kl_consensus_never_predicts_zero_for_a_count():
+    rare = np.random.default_rng(0).poisson(0.4 * W @ H)
+    result = jnmf.consensus(rare, RANK, jnmf.kl(), restarts=20, resample="counts")
+    assert np.asarray(result.W @ result.H)[rare > 0].min() > 1e-3
+
+
 def test_a_spare_component_is_unstable_by_its_silhouette():
     result = jnmf.consensus(noisy(), 6, restarts=8)
     runs = stability.align(result.runs).components

@@ -1,6 +1,9 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 import scipy.sparse
 
@@ -168,6 +171,35 @@ def test_a_checkpoint_notices_an_edited_penalty(tmp_path):
     run(lambda W: jnp.sum(W))
     with pytest.raises(ValueError, match="different sweep"):
         run(lambda W: jnp.sum(W**2))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: functools.partial(jnmf.error_graph_nmf, lam=n),
+        lambda n: lambda X: X * n,
+        lambda n: jnmf.graphs.knn(X, n),
+        lambda n: jnmf.ProjectedGradient(optax.adam(n / 100)),
+    ],
+)
+def test_a_checkpoint_looks_inside_functions_matrices_and_optimisers(make):
+    assert (
+        checkpoints.fingerprint(make(2))
+        == checkpoints.fingerprint(make(2))
+        != checkpoints.fingerprint(make(3))
+    )
+
+
+def test_a_function_gets_sparse_data_as_sparse_and_the_first_start():
+    def fit(X, rank, key, init="auto"):
+        return jnmf.factorize(
+            X, rank, jnmf.frobenius(jnmf.weights.observed(X)), init=init, tol=0, max_steps=3
+        )
+
+    ratings = scipy.sparse.csr_array(X)
+    assert jnmf.sweep(ratings, RANK, fit=fit, init="spa").best.value == close(
+        fit(ratings, RANK, None, "spa").value, rel=1e-3
+    )
 
 
 def test_batches_are_sized_to_the_budget(monkeypatch):
