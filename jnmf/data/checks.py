@@ -22,7 +22,12 @@ def is_traced(tree: Any) -> bool:
 def put(array: np.ndarray, ours: bool = False) -> Array:
     """A concrete device array, even under `jit`. A caller's array is copied, as it may change."""
     with jax.ensure_compile_time_eval():
-        return jax.device_put(array, may_alias=ours).block_until_ready()
+        placed = jax.device_put(array).block_until_ready()
+    # On a CPU, JAX adopts a well-aligned buffer even when it is told not to.
+    adopted = (
+        not ours and isinstance(view := readable(placed), np.ndarray) and np.may_share_memory(view, array)
+    )
+    return put(array.copy(), ours=True) if adopted else placed
 
 
 def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:

@@ -37,7 +37,7 @@ def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
         yield f"{value.shape}".encode()
         yield np.ascontiguousarray(value).data
     elif isinstance(value, PLAIN):
-        yield f"{value}\0".encode()
+        yield str(value).encode() + b"\0"
     elif not (inspect.isfunction(value) and id(value) in seen):
         seen[id(value)] = value
         for part in (type(value).__name__, *_contents(value)):

@@ -157,7 +157,9 @@ def test_every_scipy_format_gives_the_dense_result(loss):
 
 
 def test_a_prepared_array_does_not_follow_later_changes():
-    A = np.ones((64, 64), np.float32)
-    prepared = jnmf.prepare(A)
-    A[:] = 2
-    assert prepared.max() == 1
+    buffer = np.ones(64 * 64 + 16, np.float32)
+    prepared = [
+        jnmf.prepare(buffer[shift : shift + 64 * 64].reshape(64, 64)) for shift in range(16)
+    ]  # every alignment
+    buffer[:] = 2
+    assert np.max(prepared) == 1
