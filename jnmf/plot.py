@@ -113,7 +113,11 @@ def sweep(result: Any, x: str | None = None, y: str | None = None, value: str | 
         cells, tuple(place[rows] for place in places), table[value].to_numpy()[rows]
     )
     figure, (axis,) = _figure()
-    figure.colorbar(axis.imshow(cells, origin="lower", aspect="auto"), label=value)
+    # One fit that blew up must not flatten the colours of all the others.
+    low, middle, high = np.nanquantile(cells, [0, 0.5, 1])
+    cap = min(high, low + 10 * (middle - low)) if middle > low and value != "score" else high
+    image = axis.imshow(cells, origin="lower", aspect="auto", vmax=cap)
+    figure.colorbar(image, label=value, extend="max" if cap < high else "neither")
     for side, name in [(axis.xaxis, x), (axis.yaxis, y)]:
         labels = [] if name is None else table[name].map(_tick).unique()
         side.set_ticks(range(len(labels)), labels)

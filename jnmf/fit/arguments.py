@@ -21,8 +21,8 @@ from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
 from .result import MAX_STEPS, Fit
 from .starts import OVERSAMPLING, STARTS
 
-# Arrays the size of the factors that are alive at once, as measured on the default solvers.
-FACTOR_COPIES = 12
+# Arrays the size of the factors that are alive at once, as measured under Frobenius and KL.
+FACTOR_COPIES, DIVERGENCE_COPIES = 12, 20
 
 
 def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tuple[Stored, Objective, Shapes]:
@@ -38,7 +38,8 @@ def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tup
     X = as_matrix(X, "X")
     shapes = Shapes(int(X.shape[0]), int(X.shape[1]), rank, float_type(X.dtype))
     width = rank + OVERSAMPLING
-    numbers = (FACTOR_COPIES * rank + 3 * OVERSAMPLING) * sum(shapes[:2]) + 6 * width * width
+    copies = FACTOR_COPIES if objective.loss.squared else DIVERGENCE_COPIES
+    numbers = (copies * rank + 3 * OVERSAMPLING) * sum(shapes[:2]) + 6 * width * width
     require_memory(
         stored_bytes(X) + numbers * shapes.dtype.itemsize,
         f"Factorizing a {shapes.samples:,} x {shapes.features:,} matrix at rank {rank:,}",
