@@ -101,7 +101,7 @@ class Fit(eqx.Module):
         xp: Any = jnp if is_traced((self.steps, self._history)) else np
         last = xp.asarray(self.steps)[..., None]
         checks, before = (
-            a.reshape((1,) * self.steps.ndim + (-1,)) for a in (CHECKS, np.append(-1, CHECKS[:-1]))
+            a.reshape((1,) * self.steps.ndim + (-1,)) for a in (CHECKS, np.insert(CHECKS[:-1], 0, -1))
         )
         steps, reached = xp.minimum(checks, last), before < last
         if self._single:
