@@ -3,6 +3,7 @@
 Terms are stored by their public names and arguments, so that the format does not follow the classes.
 """
 
+import contextlib
 import io
 import json
 import zipfile
@@ -175,13 +176,9 @@ def _store_labels(labels: pd.Index | None) -> Any:
         plain = (v if isinstance(v, str | int | float) else str(v) for v in level.tolist())
         values = [None if absent else v for v, absent in zip(plain, level.isna(), strict=True)]
         kind = str(level.dtype) if level.dtype.kind in "iufbmM" or level.dtype.name == "string" else None
-        levels.append(
-            {
-                "name": None if level.name is None else str(level.name),
-                "type": kind,
-                "values": values,
-            }
-        )
+        name = None if level.name is None else str(level.name)
+        freq = level.freqstr if isinstance(level, pd.DatetimeIndex) else None
+        levels.append({"name": name, "type": kind, "freq": freq, "values": values})
     return levels
 
 
@@ -189,4 +186,8 @@ def _labels(levels: Any) -> pd.Index | None:
     if levels is None:
         return None
     parts = [pd.Index(level["values"], level["type"], name=level["name"]) for level in levels]
+    for i, level in enumerate(levels):
+        if level["freq"] is not None:
+            with contextlib.suppress(ValueError):  # a custom calendar's name does not define it
+                parts[i] = pd.DatetimeIndex(parts[i], freq=level["freq"])
     return parts[0] if len(parts) == 1 else pd.MultiIndex.from_arrays(parts)
