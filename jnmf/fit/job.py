@@ -67,8 +67,8 @@ class Job(eqx.Module):
         return replace(fit, value=value, loss=loss)
 
     def first_pair(self) -> tuple[Array, Array]:
-        """The `(W, H)` that its start stands for. Jobs that differ only in penalties can share it."""
-        return self.controls.start if self.plan.init is None else _first_pair(self)
+        """The `(W, H)` that its named start stands for. Jobs that differ only in penalties can share it."""
+        return _first_pair(self)
 
     def starting_from(self, start: Any) -> "Job":
         """The same job, from a pair or from a fit's state."""

@@ -1,5 +1,6 @@
 """The fits that make up a sweep: from a description of each to a stream of results."""
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -48,6 +49,20 @@ class Design:
         """The `init` and `key` of a start."""
         return (self.first_init or "auto") if start == 0 else "random", _fold(self.key, start)
 
+    @functools.cached_property
+    def _real_axes(self) -> set[str]:
+        def real(name: str) -> bool:
+            kinds = {np.asarray(p[name]).dtype.kind if np.isscalar(p[name]) else "O" for p in self.points}
+            return "f" in kinds and kinds <= {"f", "i", "u"}
+
+        return set(filter(real, self.points[0]))
+
+    def split(self, point: int) -> tuple[dict[str, float], dict[str, Any]]:
+        """A point's values on axes of real numbers, which can be traced, and its other values."""
+        values = self.points[point]
+        floats = {name: float(value) for name, value in values.items() if name in self._real_axes}
+        return floats, {name: value for name, value in values.items() if name not in floats}
+
     def limit(self, rank: int, extra: int) -> int:
         sparse = isinstance(self.X, SparseMatrix)
         return batch_size(self.X.shape, rank, self.X.dtype.itemsize, sparse, extra, self.memory)
@@ -70,22 +85,22 @@ def objectives_by_rank(make: Any, design: Design, members: list[Member]) -> dict
         if not built or any(objective.has_functions for objective in built):
             built = _build(
                 build,
-                design.points,
+                design,
                 Shapes(design.X.shape[0], design.X.shape[1], rank, design.X.dtype),
             )
         by_rank[rank] = built
     return by_rank
 
 
-def _build(make: Callable[..., Objective], points: list[dict[str, Any]], shapes: Shapes) -> list[Objective]:
+def _build(make: Callable[..., Objective], design: Design, shapes: Shapes) -> list[Objective]:
     """One objective per point. Arrays that equal the first one's become the very same object."""
     objectives: list[Objective] = []
     programs: dict[Any, Any] = {}
-    for point in points:
+    for i, point in enumerate(design.points):
         objective = make(**point)
         if not isinstance(objective, Objective):
             raise ValueError(f"make_objective must return an objective, but gave {objective!r}.")
-        floats, rest = split_floats(points, point)
+        floats, rest = design.split(i)
         if floats and objective.has_functions:
             objective = _traced(make, floats, rest, shapes, programs) or objective
         if objective.has_functions:
@@ -96,19 +111,6 @@ def _build(make: Callable[..., Objective], points: list[dict[str, Any]], shapes:
             )
         objectives.append(objective)
     return objectives
-
-
-def split_floats(
-    points: list[dict[str, Any]], point: dict[str, Any]
-) -> tuple[dict[str, float], dict[str, Any]]:
-    """The values of `point` on axes of real numbers, which can be traced, and the others."""
-
-    def real(name: str) -> bool:
-        kinds = {np.asarray(p[name]).dtype.kind if np.isscalar(p[name]) else "O" for p in points}
-        return "f" in kinds and kinds <= {"f", "i", "u"}
-
-    floats = {name: float(value) for name, value in point.items() if real(name)}
-    return floats, {name: value for name, value in point.items() if name not in floats}
 
 
 def _traced(
@@ -216,7 +218,7 @@ def run_function(
         return (
             m.rank,
             m.start > 0,
-            *map(id, split_floats(design.points, design.points[m.point])[1].values()),
+            *map(id, design.split(m.point)[1].values()),
         )
 
     # Such a function cannot be paused, so a batch lasts as long as its slowest member.
@@ -232,7 +234,7 @@ def run_function(
             full = batch + batch[-1:] * (size - len(batch))
             floats = jax.tree.map(
                 lambda *v: np.array(v),
-                *(split_floats(design.points, design.points[m.point])[0] for m in full),
+                *(design.split(m.point)[0] for m in full),
             )
             keys = jax.vmap(_fold, (None, 0))(design.key, np.array([m.start for m in full]))
 
