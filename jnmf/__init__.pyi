@@ -1,5 +1,5 @@
 from . import graphs, io, nn, plot, weights
-from .data import prepare
+from .data import prepare, shard
 from .estimator import NMF
 from .fit import Fit, Implicit, Status, Unrolled, factorize, transform
 from .io.models import load, save
@@ -21,6 +21,7 @@ from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
 from .workflows.error_graph import error_graph_nmf
 from .workflows.ranks import select_rank
 from .workflows.stability import consensus
+from .workflows.streaming import factorize_stream
 from .workflows.sweeps import sweep
 from .workflows.tuning import tune
 
@@ -41,6 +42,7 @@ __all__ = [
     "error_graph_nmf",
     "factorize",
     "factorize_anndata",
+    "factorize_stream",
     "frobenius",
     "graph",
     "graphs",
@@ -61,6 +63,7 @@ __all__ = [
     "prepare",
     "save",
     "select_rank",
+    "shard",
     "simplex",
     "sweep",
     "transform",

@@ -14,6 +14,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from . import HALS, MultiplicativeUpdates, Objective, Status, beta_divergence, l1, l2
 from .solvers import Solver
+from .workflows.incremental import Learnt, learn
 from .workflows.single import fit_once, transform_once
 
 BETAS = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}
@@ -144,7 +145,25 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.components_, self.n_components_, self.n_iter_ = H, rank, max(int(fit.steps), 1)
         self.reconstruction_err_ = np.sqrt(2 * max(float(fit.loss), 0))
         self.objective_, self.status_ = objective, fit.status
+        self._learnt = Learnt.of(W, objective)
         return W
+
+    def partial_fit(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> "NMF":
+        """Learn from one more batch of rows, as `MiniBatchNMF` does. The first is fitted as by `fit`."""
+        if not hasattr(self, "components_"):
+            return self.fit(X, W=W, H=H)
+        X, H = self._read(X, reset=False), self.components_
+        with jax.enable_x64(H.dtype == np.float64):
+            learnt = getattr(self, "_learnt", None) or Learnt.of(
+                np.eye(len(H), dtype=H.dtype), self.objective_
+            )
+            objective = self._objective((learnt.rows + X.shape[0], X.shape[1]))
+            normalize = None if self.objective is None else "auto"
+            self.components_, self._learnt = _worded_as_scikit_learn(
+                learn, X, H, learnt, objective, normalize
+            )
+        self.objective_, self.n_iter_ = objective, self.n_iter_ + 1
+        return self
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -106,7 +106,14 @@ def main() -> None:
 
 
 @main.command()
-@options(RANK, DATA, model(float, 1))
+@options(
+    RANK,
+    DATA,
+    model(float, 1),
+    click.option("--stream", is_flag=True, help="Read FILE (npy, h5ad or 10x h5) a block at a time."),
+    click.option("--block-rows", type=click.IntRange(1), help="For --stream."),
+    CHECKPOINT,
+)
 def fit(**arguments: Any) -> None:
     """Factorize FILE."""
     run("fit", arguments)

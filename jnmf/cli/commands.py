@@ -15,7 +15,7 @@ import jnmf
 from ..io import Table
 from ..objectives.terms import Objective
 from ..workflows.single import fit_once, with_missing
-from .inputs import in_terms_of, objective_builder, read_data, read_weights, say
+from .inputs import check_streaming, in_terms_of, objective_builder, read_data, read_weights, say
 from .outputs import Results, check_folder
 
 
@@ -48,10 +48,12 @@ class Task:
 
 
 def fit(task: Task, rank: int | None = None) -> tuple[Any, dict[str, Any]]:
-    objective = task.build(**task.strengths)
-    return fit_once(
-        task.table.X, rank or task.a.rank, objective, progress=None, **task.options
-    ), task.strengths
+    a, X, objective = task.a, task.table.X, task.build(**task.strengths)
+    if not a.stream:
+        return fit_once(X, rank or a.rank, objective, progress=None, **task.options), task.strengths
+    options = {name: getattr(a, name) for name in ("block_rows", "tol", "allow_negative", "checkpoint")}
+    options |= {} if a.max_steps is None else {"max_passes": a.max_steps}
+    return jnmf.factorize_stream(X, a.rank, objective, **options), task.strengths
 
 
 def sweep(task: Task) -> tuple[Any, dict[str, Any]]:
@@ -115,11 +117,11 @@ def _factorize(name: str, a: SimpleNamespace, table: Table, weights: Any, result
     if found.status not in (jnmf.Status.CONVERGED, jnmf.Status.MAX_STEPS):
         raise ValueError(f"The fit failed as {found.status.name}. Rescale the data, or try another loss.")
     ending = "Converged after" if found.converged else "Warning: not converged after (see --max-steps)"
-    say(f"{ending} {found.steps} steps, at a loss of {found.loss:.6g}.")
+    say(f"{ending} {found.steps} {'passes' if a.stream else 'steps'}, at a loss of {found.loss:.6g}.")
     if found.dead.any():
         say(f"Warning: {found.dead.sum()} components are zero. A lower rank would do.")
     model = jnmf.Model(found, task.build(**strengths), table.samples, table.features)
-    results.add_model(model, table.X, {"loss function": a.loss, **strengths})
+    results.add_model(model, None if a.stream else table.X, {"loss function": a.loss, **strengths})
 
 
 def _transform(a: SimpleNamespace, model: Any, table: Table, weights: Any, results: Results) -> None:
@@ -140,7 +142,9 @@ def _transform(a: SimpleNamespace, model: Any, table: Table, weights: Any, resul
 
 
 def run(name: str, arguments: dict[str, Any]) -> None:
-    a = SimpleNamespace(**arguments)
+    a = SimpleNamespace(**{"stream": False} | arguments)
+    if name == "fit":
+        check_streaming(a)
     check_folder(a.out, a.force, [a.file, a.weights, a.uncertainty, getattr(a, "model", None)])
     matplotlib.use("Agg")
     if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]

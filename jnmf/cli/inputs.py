@@ -31,7 +31,10 @@ def _read(path: Path, a: SimpleNamespace) -> Table:
         encoding=a.encoding,
         sheet=a.sheet,
         layer=a.layer,
+        stream=a.stream,
     )
+    if a.transpose and not hasattr(table.X, "T"):
+        raise ValueError("--stream can transpose only an npy file.")
     return table.T if a.transpose else table
 
 
@@ -42,15 +45,30 @@ def _values(X: Any) -> np.ndarray:
 def read_data(a: SimpleNamespace, features: Any = None) -> tuple[Table, str]:
     """The table, and a line that describes it."""
     table = _read(a.file, a).aligned(features)
-    missing = int(np.isnan(_values(table.X)).sum())
+    missing = 0 if a.stream else int(np.isnan(_values(table.X)).sum())
     rows, columns = table.X.shape
-    summary = f"{a.file.name}: {rows:,} samples x {columns:,} features, {missing:,} missing cells"
-    say(f"Read {summary}.")
+    summary = f"{a.file.name}: {rows:,} samples x {columns:,} features"
+    summary += "" if a.stream else f", {missing:,} missing cells"
+    say(f"{'Streaming' if a.stream else 'Read'} {summary}.")
     for note in table.notes:
         say(f"  {'In the file, ' + note if a.transpose else note[0].upper() + note[1:]}.")
     if missing == rows * columns:
         raise ValueError("Every cell is missing.")
     return table, summary
+
+
+def check_streaming(a: SimpleNamespace) -> None:
+    """Of the options of `fit`, some go only with `--stream`, and others only without it."""
+    whole = {
+        "weights": a.weights,
+        "uncertainty": a.uncertainty,
+        "lam": a.lam,
+        "restarts": a.restarts > 1 or None,
+    }
+    streamed = {"block-rows": a.block_rows, "checkpoint": a.checkpoint}
+    for name, value in (whole if a.stream else streamed).items():
+        if value is not None:
+            raise ValueError(f"--{name} {'cannot be used with' if a.stream else 'needs'} --stream.")
 
 
 def read_weights(a: SimpleNamespace, table: Table) -> Any:

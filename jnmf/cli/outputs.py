@@ -91,7 +91,8 @@ class Results:
             self.add(f"Leading features{more}", jnmf.plot.components(shown, names=model.features))
         if model.features is None or fit.H.shape[1] <= PROFILE_FEATURES:
             self.add(f"Components over all features{more}", jnmf.plot.components(shown))
-        self.add("Residual", jnmf.plot.error_map(X, fit))
+        if X is not None:
+            self.add("Residual", jnmf.plot.error_map(X, fit))
         self.add("Convergence", jnmf.plot.convergence(fit))
 
     def write(self, out: Path, force: bool) -> list[str]:

@@ -1,9 +1,12 @@
 """Products with `X`, whatever its storage and weights. Knows nothing of losses."""
 
-from .binding import bind, check_entries
+from .binding import bind
+from .entries import check_entries
 from .layout import SparseMatrix
 from .matrix import VANISHES, Factor, Matrix, Sum
 from .numerics import divide, dot, gram, tiny
+from .shards import ShardedMatrix
+from .splitting import shard
 from .stored import Stored, as_stored, prepare
 from .weighting import Weights, as_weights
 
@@ -11,6 +14,7 @@ __all__ = [
     "VANISHES",
     "Factor",
     "Matrix",
+    "ShardedMatrix",
     "SparseMatrix",
     "Stored",
     "Sum",
@@ -23,5 +27,6 @@ __all__ = [
     "dot",
     "gram",
     "prepare",
+    "shard",
     "tiny",
 ]

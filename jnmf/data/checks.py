@@ -1,6 +1,7 @@
 """Checks of what users pass in. They run on the host, so they compile nothing."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax import Array
+
+ALIGNMENT = 64
 
 
 class TooLargeError(MemoryError, ValueError):
@@ -19,21 +22,32 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def put(array: np.ndarray, ours: bool = False) -> Array:
+def put(array: np.ndarray, ours: bool = False, device: Any = None) -> Array:
     """A concrete device array, even under `jit`. A caller's array is copied, as it may change."""
     with jax.ensure_compile_time_eval():
-        placed = jax.device_put(array).block_until_ready()
+        placed = jax.device_put(array, device).block_until_ready()
     # On a CPU, JAX adopts a well-aligned buffer even when it is told not to.
     adopted = (
         not ours and isinstance(view := readable(placed), np.ndarray) and np.may_share_memory(view, array)
     )
-    return put(array.copy(), ours=True) if adopted else placed
+    return put(array.copy(), True, device) if adopted else placed
+
+
+def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """An empty array that JAX adopts on a CPU, where it would copy any other."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    return raw[-raw.ctypes.data % ALIGNMENT :][:size].view(dtype).reshape(shape)
 
 
 def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`array` in `dtype`. What overflows is reported later, with its position."""
     with np.errstate(over="ignore"):
-        cast = np.asarray(array, dtype)
+        if array.dtype == dtype or not array.flags.c_contiguous:
+            cast = np.asarray(array, dtype)
+        else:
+            cast = aligned(array.shape, dtype)
+            np.copyto(cast, array, "unsafe")
     if array.dtype.itemsize > dtype.itemsize and not cast.any() and array.any():
         raise ValueError(
             f"Every entry is too small for {dtype}: the largest is {array.max():.1e}. Rescale the "
@@ -44,7 +58,7 @@ def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def readable(array: Any) -> Any:
     """A free NumPy view of an array on the CPU, since each eager JAX operation must be compiled."""
-    if isinstance(array, Array) and (is_traced(array) or {d.platform for d in array.devices()} != {"cpu"}):
+    if isinstance(array, Array) and (is_traced(array) or [d.platform for d in array.devices()] != ["cpu"]):
         return array
     return np.asarray(array)
 

@@ -14,12 +14,15 @@ import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .checks import narrowed, put
+from .checks import aligned, narrowed
 
 Slots = Float[Array, "chunks width"]
 
 # Positions in the layout are 32-bit.
 MAX_SLOTS = 2**31 - 1
+# Wide chunks mean fewer scatters, but each row wastes half a chunk. Rows of these typical lengths
+# get the next width.
+WIDTHS, LONG_ROWS = (4, 8, 16), (12, 48)
 
 
 def take(a: Array, index: Array) -> Array:
@@ -112,42 +115,55 @@ class SparseMatrix(eqx.Module):
         return scipy.sparse.csr_array((values[stored], index), shape=self.shape)
 
 
-def lay_out(matrix: Any, dtype: np.dtype) -> SparseMatrix:
-    """The layout of a CSR matrix with sorted indices and no duplicates."""
-    by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1])
+def needs(matrix: Any) -> np.ndarray:
+    """What sizes the layout of a CSR matrix. The greatest over several matrices suits them all."""
+    columns = np.bincount(matrix.indices, minlength=matrix.shape[1])
+    return np.array([_needs(np.diff(matrix.indptr)), _needs(columns)])
+
+
+def _needs(lengths: np.ndarray) -> list[int]:
+    """Which width is best, and then the number of chunks at each."""
+    typical = lengths.sum() / max(int(np.count_nonzero(lengths)), 1)
+    return [
+        int(np.searchsorted(LONG_ROWS, typical, "right")),
+        *(int((-(-lengths // w)).sum()) for w in WIDTHS),
+    ]
+
+
+def lay_out(matrix: Any, dtype: np.dtype, sizes: Any = (None, None)) -> SparseMatrix:
+    """The layout, in NumPy arrays, of a CSR matrix with sorted indices and no duplicates."""
+    by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1], sizes[0])
     values = _spread(narrowed(matrix.data, dtype), stored, 0, dtype)
     slots = np.arange(stored.size, dtype=np.int32)[stored.ravel()]
     turned = scipy.sparse.csr_array((slots, matrix.indices, matrix.indptr), matrix.shape).tocsc()
     del slots
-    by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0])
+    by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0], sizes[1])
     flip = _spread(turned.data, stored, -1, np.dtype(np.int32))
     return SparseMatrix(values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1])))
 
 
-def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int) -> tuple[Chunks, np.ndarray]:
+def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int, sizes: Any) -> tuple[Chunks, np.ndarray]:
     lengths = np.diff(indptr)
-    typical = len(indices) / max(int(np.count_nonzero(lengths)), 1)
-    # Wide chunks mean fewer scatters, but each row wastes half a chunk.
-    width = 16 if typical >= 48 else 8 if typical >= 12 else 4
-    per_row = -(-lengths // width)
-    ends = np.cumsum(per_row)
-    total = _bucket(int(ends[-1]))
+    best, *totals = map(int, _needs(lengths) if sizes is None else sizes)
+    width, total = WIDTHS[best], _bucket(totals[best])
     if total * width > MAX_SLOTS:
         raise ValueError(f"{len(indices):,} stored entries are too many: the limit is about 1.8e9.")
-    rows = np.full(total, len(lengths) - 1, np.int32)
+    per_row = -(-lengths // width)
+    ends = np.cumsum(per_row)
+    rows: Any = np.full(total, len(lengths) - 1, np.int32)
     rows[: ends[-1]] = np.repeat(np.arange(len(lengths), dtype=np.int32), per_row)
-    counts = np.zeros(total, np.int8)
+    counts: Any = np.zeros(total, np.int8)
     counts[: ends[-1]] = width
     counts[ends[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % width + 1
     stored = np.tri(width + 1, width, -1, dtype=bool).take(counts, axis=0)
-    padded = _spread(indices, stored, columns - 1, np.dtype(np.int32))
-    return Chunks(put(rows), padded, put(counts)), stored
+    return Chunks(rows, _spread(indices, stored, columns - 1, np.dtype(np.int32)), counts), stored
 
 
-def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtype) -> Array:
-    padded = np.full(stored.shape, padding, dtype)
+def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtype) -> Any:
+    padded = aligned(stored.shape, dtype)
+    padded.fill(padding)
     padded[stored] = values
-    return put(padded, ours=True)
+    return padded
 
 
 def _bucket(count: int) -> int:

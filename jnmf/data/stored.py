@@ -1,15 +1,18 @@
-"""From what users hold to what crosses `jit`: a JAX array or a `SparseMatrix`."""
+"""From what users hold to what crosses `jit`: a JAX array, a `SparseMatrix` or a `ShardedMatrix`."""
 
 from typing import Any
 
+import equinox as eqx
+import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
 
 from .checks import as_real, float_type, is_traced, narrowed, put, require_memory
 from .layout import SparseMatrix, lay_out
+from .shards import ShardedMatrix
 
-Stored = Array | SparseMatrix
+Stored = Array | SparseMatrix | ShardedMatrix
 
 # Dense products overtake sparse ones near this share of stored entries, for either loss.
 DENSE_IS_FASTER = 0.1
@@ -24,23 +27,30 @@ def prepare(X: Any) -> Stored:
     A SciPy matrix becomes a `SparseMatrix`, whose sizes are rounded up so that matrices of one
     shape and similar fill share a compilation. Anything else becomes a JAX array.
     """
-    return as_stored(as_matrix(X, "X"), densify=False)
+    return as_stored(as_matrix(X, "X", sharded=True), densify=False)
 
 
-def as_matrix(X: Any, name: str) -> Any:
+def as_matrix(X: Any, name: str, sharded: bool = False) -> Any:
     """`X` as something with a shape and a real dtype, checked but not yet copied."""
-    if scipy.sparse.issparse(X):
+    if isinstance(X, ShardedMatrix):
+        if not sharded:
+            raise ValueError(f"{name} cannot be sharded here. Pass the matrix itself, or use factorize.")
+    elif scipy.sparse.issparse(X):
         as_real(np.zeros(0, X.dtype), name)
     elif not isinstance(X, SparseMatrix):
         X = as_real(X, name)
-    if len(X.shape) != 2:
+    check_shape(X.shape, name)
+    return X
+
+
+def check_shape(shape: tuple[int, ...], name: str) -> None:
+    if len(shape) != 2:
         raise ValueError(
-            f"{name} must be 2-D, but has shape {X.shape}. Reshape it to one row per sample: "
+            f"{name} must be 2-D, but has shape {shape}. Reshape it to one row per sample: "
             f"{name}.reshape(1, -1) for one sample, {name}.reshape(len({name}), -1) for images."
         )
-    if 0 in X.shape:
-        raise ValueError(f"{name} is empty: its shape is {X.shape}. It needs a row and a column.")
-    return X
+    if 0 in shape:
+        raise ValueError(f"{name} is empty: its shape is {shape}. It needs a row and a column.")
 
 
 def stored_bytes(X: Any) -> float:
@@ -48,24 +58,38 @@ def stored_bytes(X: Any) -> float:
     itemsize = float_type(X.dtype).itemsize
     if scipy.sparse.issparse(X):
         return X.nnz * (12 + 2 * itemsize) + 8 * sum(X.shape)
-    if isinstance(X, SparseMatrix | Array):
+    if isinstance(X, Stored):
         return 0
     return float(X.shape[0]) * X.shape[1] * itemsize
 
 
-def as_stored(X: Any, densify: bool = True) -> Stored:
+def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None)) -> Stored:
     """Put a result of `as_matrix` on the device; a sparse one as dense if that is fast and small."""
     dtype = float_type(X.dtype)
-    if isinstance(X, SparseMatrix | Array):
+    if isinstance(X, Stored):
         return X if X.dtype == dtype else X.astype(dtype)
     require_memory(stored_bytes(X), f"A {X.shape[0]:,} x {X.shape[1]:,} matrix")
     if scipy.sparse.issparse(X):
-        X, cells = canonical(X), X.shape[0] * X.shape[1]
-        enough = DENSE_IS_FASTER if cells <= SMALL_CELLS else DENSE_IS_SMALLER
-        if not densify or X.nnz < enough * cells:
-            return lay_out(X, dtype)
+        X = canonical(X)
+        if not (densify and better_dense(X)):
+            return jax.tree.map(lambda a: put(a, ours=True), lay_out(X, dtype, sizes))
         X = X.toarray()
-    return put(narrowed(X, dtype))
+    cast = narrowed(X, dtype)
+    return put(cast, ours=not np.may_share_memory(cast, X))
+
+
+def better_dense(X: Any) -> bool:
+    cells = X.shape[0] * X.shape[1]
+    return X.nnz >= cells * (DENSE_IS_FASTER if cells <= SMALL_CELLS else DENSE_IS_SMALLER)
+
+
+def values_of(X: Stored) -> Array:
+    """Its one array of floats, however it is stored."""
+    return jax.tree.leaves(X)[0]
+
+
+def with_values(X: Stored, values: Array) -> Stored:
+    return eqx.tree_at(values_of, X, values)
 
 
 def canonical(X: Any) -> scipy.sparse.csr_array:

@@ -1,5 +1,6 @@
 """The weight of each entry, in forms that keep sparse data sparse."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +12,9 @@ from jaxtyping import Float
 
 from .checks import is_traced, non_negative, position
 from .layout import SparseMatrix
-from .stored import Stored, as_matrix, as_stored, canonical
+from .shards import Split, split_of, whole
+from .splitting import split_like
+from .stored import Stored, as_matrix, as_stored, canonical, values_of
 
 
 class Weights(eqx.Module):
@@ -30,6 +33,14 @@ class Weights(eqx.Module):
     @property
     def tied_to_rows(self) -> bool:
         return self.rows is not None or self.entries is not None
+
+    def beside(self, split: Split | None) -> "Weights":
+        """With `entries` where the rows of `X` are."""
+        return (
+            self
+            if self.entries is None
+            else replace(self, entries=split_like(self.entries, split, "weights"))
+        )
 
     def check(self, shape: tuple[int, ...]) -> None:
         found = [
@@ -54,7 +65,7 @@ def as_weights(weights: Any) -> Weights | None:
             raise ValueError("A tuple of weights must be (per row, per column), each 1-D or None.")
         rows, columns = (None if w is None else non_negative(w, "weights")[None] for w in weights)
         return Weights(rows, columns)
-    if not is_sparse(weights):
+    if not is_sparse(weights) and split_of(weights) is None:
         weights = non_negative(weights, "weights")
         if weights.ndim != 2:
             raise ValueError(
@@ -69,12 +80,17 @@ def as_weights(weights: Any) -> Weights | None:
 
 
 def is_sparse(matrix: Any) -> bool:
-    return isinstance(matrix, SparseMatrix) or scipy.sparse.issparse(matrix)
+    return isinstance(whole(matrix), SparseMatrix) or scipy.sparse.issparse(matrix)
 
 
 def non_negative_matrix(matrix: Any, name: str) -> Stored:
     """A dense or sparse matrix on the device, checked unless it is traced. Sparse stays sparse."""
-    matrix = as_matrix(matrix, name)
+    matrix = as_matrix(matrix, name, sharded=True)
+    if split_of(matrix) is not None:
+        values = values_of(matrix)
+        if not is_traced(values) and not ((values >= 0) & (values < np.inf)).all():
+            raise ValueError(f"{name} must be finite and non-negative, but some entries are not.")
+        return as_stored(matrix)
     if not is_sparse(matrix):
         return as_stored(non_negative(matrix, name))
     stored = as_stored(matrix, densify=False)
@@ -94,7 +110,7 @@ def non_negative_matrix(matrix: Any, name: str) -> Stored:
 def check_symmetric(matrix: Stored, name: str) -> None:
     if matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"{name} must be square, but has shape {matrix.shape}.")
-    if is_traced(matrix):
+    if is_traced(matrix) or split_of(matrix):
         return
     host = matrix.to_scipy() if isinstance(matrix, SparseMatrix) else np.asarray(matrix)
     gap = abs(host - host.T)

@@ -1,5 +1,6 @@
 """`factorize` and `transform`."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from jax import Array
 
 from ..data import check_entries
 from ..data.checks import all_non_negative, as_real, is_traced, whole_number
+from ..data.shards import over_devices
 from ..objectives.losses import FROBENIUS, scalar
 from ..objectives.problem import SIDES
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
@@ -43,7 +45,7 @@ def factorize(
 
     Args:
         X: Samples x features: a NumPy or JAX array, a SciPy sparse matrix, a DataFrame, or a
-            result of `prepare`. float32 is kept; other types become JAX's default float.
+            result of `prepare` or `shard`. float32 is kept; other types become JAX's default float.
         rank: The number of components.
         objective: A loss plus any penalties.
         solver: `None` picks the fastest that can minimise the objective.
@@ -106,9 +108,13 @@ def _unrolled(job: Job, max_steps: Any) -> Job:
 
 @jax.jit(static_argnums=0)
 def _differentiable(rule: Rule, inputs: Inputs, fit: Fit) -> Fit:
-    pair, value = solution(rule, inputs, (fit.W.T, fit.H), fit.value)
-    loss = like(fit.loss, value, *(-term.value(pair) for term in inputs.objective.penalties))
-    return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss)
+    def attach(inputs: Inputs, fit: Fit) -> tuple[Any, Fit]:
+        pair, value = solution(rule, inputs, (fit.W.T, fit.H), fit.value)
+        loss = like(fit.loss, value, *(-term.value(pair) for term in inputs.objective.penalties))
+        return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss).apart()
+
+    by_sample, rest = over_devices(inputs.X, attach, inputs, fit)
+    return rest.joined(by_sample)
 
 
 def transform(
@@ -160,9 +166,13 @@ def transform(
 
 @jax.jit(static_argnums=3)
 def _transform(inputs: Inputs, H: Array, controls: Controls, screen: bool) -> Array:
+    return over_devices(inputs.X, functools.partial(_coefficients, screen), inputs, H, controls)[0]
+
+
+def _coefficients(screen: bool, inputs: Inputs, H: Array, controls: Controls) -> tuple[Array, None]:
     W = solve.coefficients(constant(inputs), constant(H), constant(controls.tol), controls.max_steps)
     (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
     X = inputs.problem(None).X
     sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x)
     good = controls.valid & jnp.isfinite(sums) & jnp.isfinite(W).all(axis=0)
-    return jnp.where(good[:, None], W.T, jnp.nan)
+    return jnp.where(good[:, None], W.T, jnp.nan), None

@@ -8,13 +8,13 @@ import numpy as np
 from ..data import Stored, as_stored
 from ..data.checks import (
     as_real,
-    float_type,
     is_traced,
     non_negative,
     read_key,
     require_memory,
     whole_number,
 )
+from ..data.shards import as_sharded
 from ..data.stored import as_matrix, stored_bytes
 from ..objectives.feasible import Fixed
 from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
@@ -25,7 +25,7 @@ from .starts import OVERSAMPLING, STARTS
 FACTOR_COPIES, DIVERGENCE_COPIES = 12, 20
 
 
-def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tuple[Stored, Objective, Shapes]:
+def check_objective(objective: Any, allow_negative: bool) -> None:
     if not isinstance(objective, Objective):
         raise ValueError(
             f"objective must be built from terms, like jnmf.kl() + jnmf.l1(0.1, on='W'), not {objective!r}."
@@ -35,11 +35,16 @@ def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tup
             f"{objective.loss.name} is not defined for negative data. With allow_negative, use "
             "jnmf.frobenius() or jnmf.huber(delta)."
         )
-    X = as_matrix(X, "X")
-    shapes = Shapes(int(X.shape[0]), int(X.shape[1]), rank, float_type(X.dtype))
+
+
+def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tuple[Stored, Objective, Shapes]:
+    check_objective(objective, allow_negative)
+    X = as_sharded(as_matrix(X, "X", sharded=True))
+    shapes = Shapes.read(X, rank)
+    lines = (shapes.samples if shapes.split is None else shapes.split.each) + shapes.features
     width = rank + OVERSAMPLING
     copies = FACTOR_COPIES if objective.loss.squared else DIVERGENCE_COPIES
-    numbers = (copies * rank + 3 * OVERSAMPLING) * sum(shapes[:2]) + 6 * width * width
+    numbers = (copies * rank + 3 * OVERSAMPLING) * lines + 6 * width * width
     require_memory(
         stored_bytes(X) + numbers * shapes.dtype.itemsize,
         f"Factorizing a {shapes.samples:,} x {shapes.features:,} matrix at rank {rank:,}",

@@ -10,6 +10,7 @@ from jax import Array
 
 from ..data import SparseMatrix, check_entries
 from ..data.checks import all_non_negative, is_traced, whole_number
+from ..data.shards import over_devices, whole
 from ..objectives.losses import scalar
 from ..objectives.scale import pin_order
 from ..objectives.terms import Objective
@@ -61,7 +62,7 @@ class Job(eqx.Module):
 
     def run(self) -> Fit:
         fit, rough = _run(self)
-        if not isinstance(self.inputs.X, SparseMatrix) or not (is_traced(rough) or rough):
+        if not isinstance(whole(self.inputs.X), SparseMatrix) or not (is_traced(rough) or rough):
             return fit
         value, loss, _ = self.inputs.objective.evaluate(self.inputs.X, fit.W, fit.H)
         return replace(fit, value=value, loss=loss)
@@ -96,16 +97,28 @@ class Job(eqx.Module):
 
 @jax.jit
 def _run(job: Job) -> tuple[Fit, Array]:
-    return solve.fit(job.plan, job.inputs, job.controls)
+    def run(job: Job) -> tuple[Any, Any]:
+        fit, rough = solve.fit(job.plan, job.inputs, job.controls)
+        by_sample, rest = fit.apart()
+        return by_sample, (rest, rough)
+
+    by_sample, (rest, rough) = over_devices(job.inputs.X, run, job)
+    return rest.joined(by_sample), rough
 
 
 @jax.jit
 def _first_pair(job: Job) -> tuple[Array, Array]:
-    W, H = solve.first_pair(job.inputs.problem(job.plan.order), job.plan, job.controls.start)
-    return W.T, H
+    def start(job: Job) -> tuple[Array, Array]:
+        W, H = solve.first_pair(job.inputs.problem(job.plan.order), job.plan, job.controls.start)
+        return W.T, H
+
+    return over_devices(job.inputs.X, start, job)
 
 
 @jax.jit
 def _begin(job: Job) -> State:
-    problem = job.inputs.problem(job.plan.order)
-    return solve.initial_state(problem, job.plan, job.inputs, job.controls.start)
+    def begin(job: Job) -> tuple[State, None]:
+        problem = job.inputs.problem(job.plan.order)
+        return solve.initial_state(problem, job.plan, job.inputs, job.controls.start), None
+
+    return over_devices(job.inputs.X, begin, job)[0]

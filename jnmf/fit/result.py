@@ -1,6 +1,7 @@
 """What a fit returns."""
 
 import enum
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -9,7 +10,7 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..data.checks import is_traced
+from ..data.checks import is_traced, readable
 
 MAX_STEPS = 10**9
 # Checks come at multiples of this many steps.
@@ -76,6 +77,13 @@ class Fit(eqx.Module):
         """The same fit as another class of `Fit`, which has the fields `extras` besides."""
         return kind(*(getattr(self, name) for name in Fit.__dataclass_fields__), *extras)
 
+    def apart(self) -> tuple[Any, "Fit"]:
+        """What has an entry for each sample, and the rest."""
+        return (self.W, self.state), replace(self, W=None, state=None)  # type: ignore[arg-type]
+
+    def joined(self, by_sample: Any) -> "Fit":
+        return replace(self, W=by_sample[0], state=by_sample[1])
+
     @property
     def _single(self) -> bool:
         return not is_traced((self._status, self._history)) and np.ndim(self._status) == 0
@@ -92,8 +100,8 @@ class Fit(eqx.Module):
     @property
     def dead(self) -> Any:
         """Which components add nothing to `W @ H`."""
-        W, H = (self.W, self.H) if is_traced((self.W, self.H)) else map(np.asarray, (self.W, self.H))
-        return ~((W > 0).any(axis=-2) & (H > 0).any(axis=-1))
+        used, shaped = ((readable(F) > 0).any(axis) for F, axis in [(self.W, -2), (self.H, -1)])
+        return ~(used & shaped) if is_traced((used, shaped)) else ~(np.asarray(used) & np.asarray(shaped))
 
     @property
     def history(self) -> History:

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from ..data import Factor, SparseMatrix, Stored
 from ..data.numerics import alike
+from ..data.shards import whole
 from ..objectives.feasible import Fixed
 from ..objectives.problem import Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
@@ -148,7 +149,7 @@ def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
     else:
         run = unroll(problem, plan.solver, run, plan.unrolled)
     # On sparse data a recount rarely helps, and is worth compiling only when it does.
-    recount = plan.unrolled is not None or not isinstance(inputs.X, SparseMatrix)
+    recount = plan.unrolled is not None or not isinstance(whole(inputs.X), SparseMatrix)
     rough = problem.noise(run.best.loss) > ROUGH * run.best.loss
     return report(problem, run, controls, recount), rough & (not recount)
 

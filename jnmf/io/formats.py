@@ -12,8 +12,10 @@ import pandas as pd
 import scipy.io
 import scipy.sparse
 
+from ..data.sources import as_source
 from ..data.stored import as_matrix
 from ..labelled import Table, anndata_table, listed
+from .disk import CompressedRows, h5ad_on_disk
 from .tables import delimited_cells, interpret
 
 TEXT = (".csv", ".tsv", ".txt", ".tab")
@@ -29,6 +31,7 @@ def read(
     encoding: str = "utf-8-sig",
     sheet: str | None = None,
     layer: str | None = None,
+    stream: bool = False,
 ) -> Table:
     """Read a matrix with its labels, one row per sample. Empty cells become NaN.
 
@@ -42,12 +45,17 @@ def read(
         encoding: Of a text file.
         sheet: Of a workbook.
         layer: Of an h5ad file, or `"raw"`.
+        stream: Leave the matrix in the file, for `factorize_stream` or `shard`. That takes npy,
+            h5ad and 10x h5 files.
     """
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
     kind = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
+        if stream:
+            table = _on_disk(path, kind, layer)
+            return table._replace(X=as_source(table.X))
         if path.is_dir():
             table = _tenx_folder(path)
         elif kind in TEXT:
@@ -80,6 +88,16 @@ def _extra(module: str) -> Any:
         raise ValueError(f"reading it needs {module}. Install jnmf with its extra [anndata].") from None
 
 
+def _on_disk(path: Path, kind: str, layer: str | None) -> Table:
+    if kind == ".npy":
+        return Table(np.load(path, mmap_mode="r"))
+    if kind == ".h5ad":
+        return h5ad_on_disk(path, layer, _extra("h5py"), _extra("anndata"))
+    if kind == ".h5":
+        return _tenx_cells(_extra("h5py").File(path))
+    raise ValueError("only npy, h5ad and 10x h5 files can be streamed. Convert it, or read it whole.")
+
+
 def _sheet_cells(path: Path, sheet: str | None) -> np.ndarray:
     sheets = pd.read_excel(
         path, sheet_name=None, header=None, dtype=str, keep_default_na=False, engine="openpyxl"
@@ -108,15 +126,15 @@ def _npz(path: Path) -> Table:
 
 
 def _tenx(counts: Any, barcodes: Any, ids: Any, symbols: Any) -> Table:
-    """Cell Ranger stores genes as rows. A symbol that several genes share gets the gene's id too."""
-    if counts.shape != (len(ids), len(barcodes)):
+    """A symbol that several genes share gets the gene's id too."""
+    if counts.shape != (len(barcodes), len(ids)):
         raise ValueError(
-            f"the matrix is {counts.shape}, but there are {len(ids)} genes and {len(barcodes)} barcodes."
+            f"the matrix is {counts.shape[::-1]}, but has {len(ids)} genes and {len(barcodes)} barcodes."
         )
     symbols = pd.Index(symbols)
     names = symbols.where(~symbols.duplicated(keep=False), symbols + " " + pd.Index(ids))
     return Table(
-        scipy.sparse.csr_array(counts.T),
+        counts,
         pd.Index(barcodes).rename(None),
         names.rename(None),
         ("cells are the samples",),
@@ -135,23 +153,29 @@ def _tenx_folder(folder: Path) -> Table:
         for path in (find("barcodes.tsv"), find("features.tsv", "genes.tsv"))
     )
     return _tenx(
-        scipy.io.mmread(find("matrix.mtx"), spmatrix=False),
+        scipy.sparse.csr_array(scipy.io.mmread(find("matrix.mtx"), spmatrix=False).T),
         barcodes[0],
         genes[0],
         genes.get(1, genes[0]),
     )
 
 
+def _tenx_cells(file: Any) -> Table:
+    """Cell Ranger stores genes as rows, compressed by column."""
+    if "matrix" not in file and len(file) != 1:
+        raise ValueError(f"a 10x file holds one matrix, but this holds {listed(file)}.")
+    group = file["matrix" if "matrix" in file else next(iter(file))]
+    names = ("features/id", "features/name") if "features" in group else ("genes", "gene_names")
+    genes, cells = group["shape"][:].tolist()
+    return _tenx(
+        CompressedRows(group, (cells, genes)), *(group[name].asstr()[:] for name in ("barcodes", *names))
+    )
+
+
 def _tenx_h5(path: Path) -> Table:
     with _extra("h5py").File(path) as file:
-        if "matrix" not in file and len(file) != 1:
-            raise ValueError(f"a 10x file holds one matrix, but this holds {listed(file)}.")
-        group = file["matrix" if "matrix" in file else next(iter(file))]
-        names = ("features/id", "features/name") if "features" in group else ("genes", "gene_names")
-        counts = scipy.sparse.csc_array(
-            tuple(group[part][:] for part in ("data", "indices", "indptr")), tuple(group["shape"])
-        )
-        return _tenx(counts, *(group[name].asstr()[:] for name in ("barcodes", *names)))
+        table = _tenx_cells(file)
+        return table._replace(X=table.X[:])
 
 
 READERS = {

@@ -17,7 +17,10 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ..data import SparseMatrix, Weights, prepare
+from ..data import Weights, prepare
+from ..data.shards import ShardedMatrix
+from ..data.sources import as_source
+from ..data.weighting import is_sparse
 from ..files import replacing
 from ..fit import Fit, Status
 from ..fit.result import CHECKS
@@ -69,13 +72,15 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
                     name: store(getattr(value, name)) for name in ("rows", "columns", "entries", "background")
                 }
             }
-        if isinstance(value, SparseMatrix):
-            csr = value.to_scipy()
+        if is_sparse(value):
+            csr = as_source(value)
             return {
                 "csr": [store(part) for part in (csr.data, csr.indices, csr.indptr)],
                 "shape": csr.shape,
             }
-        arrays[f"array{len(arrays)}"] = np.asarray(value)
+        arrays[f"array{len(arrays)}"] = (
+            value.gathered() if isinstance(value, ShardedMatrix) else np.asarray(value)
+        )
         return {"array": f"array{len(arrays) - 1}"}
 
     terms: list[dict[str, Any]] = []

@@ -161,9 +161,8 @@ class CustomLoss(Custom, Loss):
         return Size(8 * jnp.abs(at(0.5) - at(1.0)), at(1.0))
 
     def fitted_to(self, shapes: Shapes) -> Self:
-        if self.weights is not None:
-            self.weights.check(shapes[:2])
-        return replace(self, fn=self.fn.traced(*[jax.ShapeDtypeStruct((), shapes.dtype)] * 2))
+        fn = self.fn.traced(*[jax.ShapeDtypeStruct((), shapes.dtype)] * 2)
+        return replace(self.with_weights_for(shapes), fn=fn)
 
     def valid(self) -> Any:
         return all_non_negative(self.weights)

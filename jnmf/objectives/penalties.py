@@ -1,5 +1,6 @@
 """The built-in penalties and the simplex constraint."""
 
+from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -9,9 +10,11 @@ from jax import Array
 from ..data import Factor, Matrix, Stored, bind, dot, gram
 from ..data.checks import is_traced, non_negative
 from ..data.numerics import at_least, epsilon, quotient
+from ..data.shards import split_of
+from ..data.splitting import split_like
 from ..data.weighting import check_symmetric, non_negative_matrix
 from .losses import frobenius, scalar
-from .terms import NAMES, W_SIDE, Model, Objective, Pair, Penalty, Shapes, Simplex, side_of
+from .terms import NAMES, W_SIDE, Model, Objective, Pair, Penalty, Shapes, Simplex, Term, side_of
 
 
 class OneSided(Penalty):
@@ -140,7 +143,8 @@ class Graph(OneSided):
                 f'A graph on="{NAMES[side]}" needs one node for each of the {shapes[side]} '
                 f"{shapes._fields[side]}, but the adjacency has shape {self.adjacency.shape}."
             )
-        return super().fitted_to(shapes)
+        adjacency = split_like(self.adjacency, shapes.split if side == W_SIDE else None, "adjacency")
+        return Term.fitted_to(replace(self, adjacency=adjacency), shapes)
 
 
 def l1(strength: Any, on: str) -> Objective:
@@ -173,11 +177,13 @@ def graph(adjacency: Any, strength: Any, on: str) -> Objective:
     """`strength/2 · tr(Fᵀ L F)`, which draws the neighbours in a graph together.
 
     `adjacency` is a symmetric matrix, dense or sparse, over the samples for `on="W"` or over the
-    features for `on="H"`. A traced one cannot be checked, and counts as its symmetric part.
+    features for `on="H"`. A traced or sharded one is not checked, and counts as its symmetric part.
     """
     stored = non_negative_matrix(adjacency, "adjacency")
     check_symmetric(stored, "adjacency")
-    term = Graph((side_of(on),), scalar(strength, "strength"), stored, not is_traced(stored))
+    term = Graph(
+        (side_of(on),), scalar(strength, "strength"), stored, not (is_traced(stored) or split_of(stored))
+    )
     return Objective((term,))
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind
-from ..data.checks import all_non_negative, as_real
+from ..data.checks import all_non_negative, as_real, float_type
+from ..data.shards import Split, as_sharded, over_devices, split_of
 from ..data.stored import as_matrix
 from .partial import Partial, Size
 
@@ -27,6 +28,11 @@ class Shapes(NamedTuple):
     features: int
     rank: int
     dtype: Any
+    split: Split | None = None
+
+    @classmethod
+    def read(cls, X: Any, rank: int) -> "Shapes":
+        return cls(int(X.shape[0]), int(X.shape[1]), rank, float_type(X.dtype), split_of(X))
 
     def of(self, side: int) -> tuple[int, int]:
         """The shape of a factor as users see it."""
@@ -116,9 +122,13 @@ class Loss(Term):
         return self.weights is not None and self.weights.tied_to_rows
 
     def fitted_to(self, shapes: Shapes) -> Self:
-        if self.weights is not None:
-            self.weights.check(shapes[:2])
-        return super().fitted_to(shapes)
+        return Term.fitted_to(self.with_weights_for(shapes), shapes)
+
+    def with_weights_for(self, shapes: Shapes) -> Self:
+        if self.weights is None:
+            return self
+        self.weights.check(shapes[:2])
+        return replace(self, weights=self.weights.beside(shapes.split))
 
 
 class SplitLoss(Loss):
@@ -216,12 +226,11 @@ class Objective(eqx.Module):
         return self.evaluate(X, W, H).value
 
     def evaluate(self, X: Any, W: Any, H: Any) -> "Evaluation":
-        stored = as_stored(as_matrix(X, "X"))
+        stored = as_sharded(as_stored(as_matrix(X, "X", sharded=True)))
         W, H = (as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True))
         if W.ndim != 2 or H.ndim != 2 or (len(W), H.shape[1], W.shape[1]) != (*stored.shape, len(H)):
             raise ValueError(f"W {W.shape} times H {H.shape} does not have X's shape, {stored.shape}.")
-        shapes = Shapes(len(W), H.shape[1], len(H), stored.dtype)
-        return _evaluate(self.fitted_to(shapes), stored, W, H)
+        return _evaluate(self.fitted_to(Shapes.read(stored, len(H))), stored, W, H)
 
     @property
     def loss(self) -> Loss:
@@ -271,6 +280,10 @@ class Evaluation(NamedTuple):
 
 @jax.jit
 def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
+    return over_devices(X, lambda *given: (None, _evaluation(*given)), objective, X, W, H)[1]
+
+
+def _evaluation(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
     loss = weight = jnp.zeros((), W.dtype)
     if any(isinstance(term, Loss) for term in objective.terms):
         matrix = objective.loss.data(X)

@@ -1,12 +1,13 @@
 """Weights computed from the data. Each result can be passed as a loss's `weights=`."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ..data import SparseMatrix, Weights
+from ..data import ShardedMatrix, SparseMatrix, Weights
 from ..data.checks import is_traced, non_negative, position, whole_number
 from ..data.stored import as_matrix, canonical, on_host
 from ..data.weighting import is_sparse, non_negative_matrix
@@ -19,7 +20,10 @@ DENSITY_FLOOR = 0.01
 
 def observed(X: Any) -> Any:
     """Weight one on the known entries: those that are not NaN and, if `X` is sparse, are stored."""
-    X = as_matrix(X, "X")
+    X = as_matrix(X, "X", sharded=True)
+    if isinstance(X, ShardedMatrix):
+        known = observed(X.parts)
+        return Weights(entries=replace(X, parts=getattr(known, "entries", known)))
     if scipy.sparse.issparse(X):
         X = canonical(X)
         return sparse(scipy.sparse.csr_array((~np.isnan(X.data), X.indices, X.indptr), X.shape))

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import SparseMatrix, Weights, as_weights, divide
+from ..data import ShardedMatrix, Weights, as_weights, divide
 from ..data.checks import read_key
-from ..data.stored import as_matrix
+from ..data.stored import as_matrix, values_of, with_values
 from ..data.weighting import is_sparse
 from ..objectives.losses import FROBENIUS
 from ..objectives.terms import Objective
@@ -22,15 +22,15 @@ MAX_GROUPS = 10
 def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None) -> tuple[Weights, Weights]:
     """Split `weights` (all ones by default) into those to fit on and those to test on.
 
-    Single entries are hidden, unless `X` is sparse and its zeros are real. Then blocks are: each
-    random group of rows loses a `fraction` of the columns, which needs no mask.
+    Single entries are hidden, unless `X` is sharded, or sparse with zeros that are real. Then blocks
+    are: each random group of rows loses a `fraction` of the columns, which needs no mask.
     """
     if not 0 < fraction < 1:
         raise ValueError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
-    X, base = as_matrix(X, "X"), as_weights(weights) or Weights()
+    X, base = as_matrix(X, "X", sharded=True), as_weights(weights) or Weights()
     base.check(X.shape)
     entries = base.entries
-    blocks = is_sparse(X) if entries is None else base.background is not None
+    blocks = is_sparse(X) or isinstance(X, ShardedMatrix) if entries is None else base.background is not None
     return (_hide_blocks if blocks else _hide_entries)(base, tuple(X.shape), fraction, read_key(key))
 
 
@@ -39,13 +39,9 @@ def _hide_entries(
     base: Weights, shape: tuple[int, int], fraction: float, key: Array
 ) -> tuple[Weights, Weights]:
     entries: Any = jnp.ones(shape, jnp.float32) if base.entries is None else base.entries
-    listed = isinstance(entries, SparseMatrix)
-    values = entries.values if listed else entries
+    values = values_of(entries)
     hidden = jax.random.uniform(key, values.shape, jnp.float32) < fraction
-    train, test = (
-        replace(base, entries=entries.with_values(values * part) if listed else values * part)
-        for part in (~hidden, hidden)
-    )
+    train, test = (replace(base, entries=with_values(entries, values * part)) for part in (~hidden, hidden))
     return train, test
 
 

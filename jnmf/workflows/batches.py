@@ -1,4 +1,4 @@
-"""Running many jobs at once: as vmapped batches on an accelerator, and on threads on a CPU.
+"""Running many jobs at once: as vmapped batches spread over the devices, or on threads on one CPU.
 
 On a CPU a batch is slower than a loop at every size measured, as its products are no faster and
 each branch becomes a copy. Threads there fill the parts of a step that use only one core.
@@ -12,6 +12,8 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 from ..data.matrix import tile_cells
 from ..fit import Fit
@@ -32,11 +34,34 @@ def batch_size(
     tile = (tile_cells() // 16 * rank if sparse else min(tile_cells(), shape[0] * shape[1])) * itemsize
     # Paused members wait with their state, so each may be there twice.
     size = memory // (2 * FACTOR_COPIES * factors + 3 * tile + 3 * extra)
-    return int(np.clip(size, 1, MAX_BATCH if vectorised() else (os.cpu_count() or 1) + 1))
+    if not vectorised():
+        return int(np.clip(size, 1, (os.cpu_count() or 1) + 1))
+    each = 1 if jax.default_backend() == "cpu" and len(devices()) > 1 else MAX_BATCH
+    return int(np.clip(size, 1, each)) * len(devices())
+
+
+def devices() -> list[Any]:
+    """Those of this process, unless `jax.default_device` has chosen one."""
+    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
+    return jax.local_devices() if chosen is None else [chosen]
 
 
 def vectorised() -> bool:
-    return jax.default_backend() != "cpu"
+    return jax.default_backend() != "cpu" or len(devices()) > 1
+
+
+def filled(size: int) -> int:
+    """The size of a batch that gives every device as many members."""
+    return size + -size % len(devices())
+
+
+def spread(tree: Any, divided: bool = True) -> Any:
+    """On all the devices: divided along the members, or whole on each."""
+    if len(devices()) == 1:
+        return tree
+    return jax.device_put(
+        tree, NamedSharding(Mesh(np.array(devices()), "members"), P("members") if divided else P())
+    )
 
 
 def on_threads(
@@ -90,12 +115,13 @@ class Queue:
     waiting: list[tuple[int, Job]] = field(default_factory=list)
     varying: set[int] = field(default_factory=set)
     finished_at: list[int] = field(default_factory=list)
+    copies: dict[int, tuple[Any, Any]] = field(default_factory=dict)
 
     def run_batch(self) -> Iterator[tuple[int, Fit]]:
         batch, self.waiting = self.waiting[: self.size], self.waiting[self.size :]
         stride = int(np.quantile(self.finished_at, PAUSE_QUANTILE)) if self.finished_at else FIRST_PAUSE
         jobs = [job.pausing(next_check(int(job.controls.start.steps) + max(stride, 1))) for _, job in batch]
-        fits = self._run(jobs + [jobs[-1].pausing(0)] * (self.size - len(jobs)))
+        fits = self._run(jobs + [jobs[-1].pausing(0)] * (filled(self.size) - len(jobs)))
         for i, (index, _) in enumerate(batch):
             fit = member(fits, i)
             if jobs[i].is_paused(fit):
@@ -111,14 +137,23 @@ class Queue:
         for i, column in enumerate(columns):
             if i >= given or np.ndim(column[0]) == 0 or any(leaf is not column[0] for leaf in column):
                 self.varying.add(i)
+            elif i not in self.copies or self.copies[i][0] is not column[0]:
+                self.copies[i] = column[0], spread(column[0], divided=False)
         axes = tuple(0 if i in self.varying else None for i in range(len(columns)))
-        leaves = [c[0] if axis is None else np.stack(c) for c, axis in zip(columns, axes, strict=True)]
+        leaves = [
+            spread(np.stack(c)) if i in self.varying else self.copies[i][1] for i, c in enumerate(columns)
+        ]
         return jax.device_get(_run_batch(structure, axes, leaves))
 
 
 @jax.jit(static_argnums=(0, 1))
 def _run_batch(structure: Any, axes: tuple[int | None, ...], leaves: list[Any]) -> Fit:
-    return jax.vmap(lambda *leaves: jax.tree.unflatten(structure, leaves).run(), axes)(*leaves)
+    run = jax.vmap(lambda *leaves: jax.tree.unflatten(structure, leaves).run(), axes)
+    mesh = jax.typeof(leaves[-1]).sharding.mesh
+    if mesh.size > 1:  # each device has a loop of its own, and waits for no other
+        specs = tuple(P() if axis is None else P("members") for axis in axes)
+        run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=P("members"), check_vma=False)
+    return run(*leaves)
 
 
 def next_check(step: int) -> int:
@@ -131,7 +166,10 @@ def run_jobs(jobs: Iterable[tuple[int, Job]], size: int) -> Iterator[tuple[int, 
     A member that is slower than most is paused and joins a later batch. It continues exactly, so
     no result depends on how the batches fell.
     """
-    if size == 1 or not vectorised():
+    if size == 1:
+        yield from ((index, to_host(job.run())) for index, job in jobs)
+        return
+    if not vectorised():
         yield from on_threads(((i, jax.tree.structure(job), job.run) for i, job in jobs), size)
         return
     queues: dict[Any, Queue] = {}

@@ -13,7 +13,7 @@ from ..data import SparseMatrix, Stored, Weights, as_weights, bind, divide, dot,
 from ..data.checks import is_traced, whole_number
 from ..data.layout import take_slots
 from ..data.sparse import Sparse, predictions
-from ..data.stored import as_matrix
+from ..data.stored import as_matrix, values_of, with_values
 from ..data.weighting import is_sparse
 from ..fit import Fit, factorize
 from ..objectives.losses import frobenius, scalar
@@ -177,7 +177,7 @@ def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None
     W, H = lax.stop_gradient(pair)
     known, given = _entries(setting.X, setting.weights)
     listed = isinstance(known, SparseMatrix)
-    values = known.values if isinstance(known, SparseMatrix) else known
+    values = values_of(known)
     fitted = predictions(known.by_row, W, H.T) if isinstance(known, SparseMatrix) else dot("nk,km->nm", W, H)
     E = jnp.where(given > 0, values - fitted, 0)
     # Zeros are left out of the scale: where they are most entries, their errors are tiny.
@@ -204,7 +204,7 @@ def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None
         objective,
         weights,
         *edges,
-        known.with_values(scores) if isinstance(known, SparseMatrix) else scores,
+        with_values(known, scores),
     )
 
 

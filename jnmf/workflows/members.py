@@ -14,6 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 from ..data import SparseMatrix, Stored, check_entries
 from ..data.checks import readable
 from ..data.numerics import alike
+from ..data.shards import as_sharded, split_of
 from ..fit import Fit
 from ..fit.job import Job
 from ..objectives.terms import Objective, Shapes
@@ -64,6 +65,8 @@ class Design:
         return floats, {name: value for name, value in values.items() if name not in floats}
 
     def limit(self, rank: int, extra: int) -> int:
+        if split_of(self.X):  # each member takes all the devices
+            return 1
         sparse = isinstance(self.X, SparseMatrix)
         return batch_size(self.X.shape, rank, self.X.dtype.itemsize, sparse, extra, self.memory)
 
@@ -83,11 +86,7 @@ def objectives_by_rank(make: Any, design: Design, members: list[Member]) -> dict
     built: list[Objective] = []
     for rank in dict.fromkeys(m.rank for m in members):
         if not built or any(objective.has_functions for objective in built):
-            built = _build(
-                build,
-                design,
-                Shapes(design.X.shape[0], design.X.shape[1], rank, design.X.dtype),
-            )
+            built = _build(build, design, Shapes.read(design.X, rank))
         by_rank[rank] = built
     return by_rank
 
@@ -159,7 +158,11 @@ def run_objectives(
     shared = vary is None and all(o.loss.weights is None for o in objectives)
     extra = 0 if shared else 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
     for weights in {id(w): w for w in (o.loss.weights for o in objectives)}.values():
-        check_entries(design.X, weights, options.get("allow_negative", False))
+        check_entries(
+            as_sharded(design.X),
+            weights and weights.beside(split_of(design.X)),
+            options.get("allow_negative", False),
+        )
 
     def jobs(group: list[Member], top: int) -> Iterator[tuple[int, Job]]:
         # Members are taken in an order in which the last data and start can often be used again.
@@ -231,7 +234,7 @@ def run_function(
             yield from ((m.index, to_host(call_fit(design, fit, m, weights))) for m in waiting)
             continue
         for batch in (waiting[i : i + size] for i in range(0, len(waiting), size)):
-            full = batch + batch[-1:] * (size - len(batch))
+            full = batch + batch[-1:] * (batches.filled(size) - len(batch))
             floats = jax.tree.map(
                 lambda *v: np.array(v),
                 *(design.split(m.point)[0] for m in full),
@@ -241,5 +244,5 @@ def run_function(
             def one(key: Any, floats: Any, m: Member = batch[0]) -> Fit:
                 return plain(call_fit(design, fit, m, weights, key=key, **floats))
 
-            fits = jax.device_get(jax.vmap(one)(keys, floats))
+            fits = jax.device_get(jax.vmap(one)(*batches.spread((keys, floats))))
             yield from ((m.index, to_host(member(fits, i))) for i, m in enumerate(batch))

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..data import SparseMatrix, Stored, Weights
+from ..data import Stored, Weights
 from ..data.checks import put, require_memory, whole_number
+from ..data.stored import values_of, with_values
 from ..fit import Fit, factorize
 from ..objectives.losses import FROBENIUS, KullbackLeibler
 from ..objectives.terms import Objective
@@ -206,11 +207,11 @@ def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None
             base, n = weights or Weights(), X.shape[0]
             counts = rng.multinomial(n, np.full(n, 1 / n))[None].astype(X.dtype)
             return X, replace(base, rows=put(counts if base.rows is None else counts * base.rows))
-        means = np.asarray(X.values if isinstance(X, SparseMatrix) else X)
+        means = np.asarray(values_of(X))
         drawn = put(
             rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype),
             ours=True,
         )
-        return X.with_values(drawn) if isinstance(X, SparseMatrix) else drawn, weights
+        return with_values(X, drawn), weights
 
     return None if kind is None else vary

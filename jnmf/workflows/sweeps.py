@@ -212,7 +212,7 @@ def plan(
         )
     )
     axes = {name: _axis(name, values) for name, values in (grid or {}).items()}
-    restarts, X = whole_number(restarts, "restarts", 1), as_matrix(X, "X")
+    restarts, X = whole_number(restarts, "restarts", 1), as_matrix(X, "X", sharded=True)
     if not ranks:
         raise ValueError("ranks is empty. Give at least one.")
     count = np.prod([len(values) for values in axes.values()], dtype=float) * restarts

@@ -2,10 +2,12 @@ import os
 import subprocess
 import sys
 
+import anndata
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from click.testing import CliRunner
 
 import jnmf
@@ -122,3 +124,31 @@ def test_compilations_are_cached_for_the_user(folder):
     command = [sys.executable, "-m", "jnmf", "fit", "data.csv", "--rank", "3", "--out", "out"]
     subprocess.run(command, env=environment, check=True, capture_output=True)
     assert list((folder / "cache" / "jnmf").iterdir())
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix], ids=["dense", "sparse"])
+def test_stream_reads_a_layer_block_by_block(folder, form):
+    cells = anndata.AnnData(FRAME - 1, layers={"counts": form(FRAME.to_numpy())})
+    cells.write_h5ad("cells.h5ad")
+    command = "fit cells.h5ad --stream --block-rows 16 --rank 3 --out out"
+    assert "sample 's0', feature 'f1' is negative" in run(command, 1)
+    assert "passes" in run(f"{command} --layer counts --checkpoint saved")
+    W, H = table("out/W.csv"), table("out/H.csv")
+    assert distance((W @ H).loc[FRAME.index, FRAME.columns], FRAME) < 0.25
+    assert (folder / "saved/stream.npz").exists() and list(jnmf.load("out/model.jnmf").samples) == list(
+        FRAME.index
+    )
+
+
+def test_stream_takes_a_transposed_npy_and_names_what_it_cannot_take():
+    np.save("data.npy", FRAME.to_numpy().T)
+    run("fit data.npy --stream --transpose --block-rows 16 --rank 3 --out out")
+    assert distance(table("out/W.csv").to_numpy() @ table("out/H.csv").to_numpy(), FRAME) < 0.25
+    anndata.AnnData(scipy.sparse.csc_matrix(FRAME)).write_h5ad("columns.h5ad")
+    for arguments, message in [
+        ("data.csv --stream", "only npy, h5ad and 10x h5"),
+        ("columns.h5ad --stream", "stored by columns"),
+        ("data.npy --stream --lam 1", "--lam cannot be used with --stream"),
+        ("data.npy --checkpoint saved", "--checkpoint needs --stream"),
+    ]:
+        assert message in run(f"fit {arguments} --rank 3 --out other", 1)

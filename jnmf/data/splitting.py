@@ -1,0 +1,100 @@
+"""Putting each device's rows on that device."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.sparse
+from jax import Array
+from jax.sharding import Mesh
+
+from .checks import float_type, is_traced, narrowed, put, require_memory
+from .layout import SparseMatrix, lay_out, needs
+from .shards import ShardedMatrix, Split
+from .sources import as_source, filled_up, read_rows
+from .stored import Stored, stored_bytes
+
+
+def shard(X: Any, mesh: Mesh | None = None, axis: Any = None, *, pad: bool = False) -> ShardedMatrix:
+    """Split the rows of `X` over devices, for `factorize` and `transform`, or as weights or a graph.
+
+    Under `jax.distributed` every process calls it, and reads only the rows of its own devices.
+
+    Args:
+        X: Dense or sparse, with any number of rows: an array, a memory map, an HDF5 dataset, an
+            AnnData, or any object that has a `shape` and gives rows as `X[start:stop]`.
+        mesh: Explicit or automatic. The default has all the devices of all the processes.
+        axis: The mesh's axis, or axes, to split along. The default is all of them.
+        pad: Append empty rows until the devices have equally many. JAX cannot keep an array split
+            otherwise, so without this such a fit ends by assembling `W` on every device.
+    """
+    if is_traced(X):
+        raise ValueError("shard cannot take a traced X. Call it outside jit, vmap and grad.")
+    mesh = Mesh(np.array(jax.devices()), ("rows",)) if mesh is None else mesh
+    if not isinstance(mesh, Mesh):
+        raise ValueError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
+    axes = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
+    if not axes or not set(axes) <= set(mesh.axis_names):
+        raise ValueError(f"axis must be among the mesh's axes, {mesh.axis_names}, not {axis!r}.")
+    source = as_source(X)
+    matrix = _place(source, Split(mesh, tuple(axes), int(source.shape[0])))
+    split = matrix.split
+    return replace(matrix, split=replace(split, rows=split.rows + split.padding)) if pad else matrix
+
+
+def split_like(matrix: Stored, split: Split | None, name: str) -> Stored:
+    """Weights or a graph, with their rows where those of `X` are."""
+    if split is None:
+        if isinstance(matrix, ShardedMatrix):
+            raise ValueError(f"Only over the rows of a sharded X can {name} be sharded. Pass it as it was.")
+        return matrix
+    if isinstance(matrix, ShardedMatrix):
+        if (matrix.split.axes, matrix.split.mesh.shape) != (split.axes, split.mesh.shape):
+            raise ValueError(f"{name} and X are sharded differently. Give jnmf.shard one mesh for both.")
+        return matrix
+    if isinstance(matrix, Array):
+        if is_traced(matrix) or not isinstance(split.mesh, Mesh) or len(matrix.devices()) > 1:
+            return ShardedMatrix(split.padded(matrix, 0), split)
+    elif is_traced(matrix):
+        raise ValueError(f"For a sharded X, traced sparse {name} must be sharded too. Use jnmf.shard.")
+    with jax.ensure_compile_time_eval():
+        return _place(as_source(np.asarray(matrix) if isinstance(matrix, Array) else matrix), split)
+
+
+def _place(source: Any, split: Split) -> ShardedMatrix:
+    concrete = isinstance(split.mesh, Mesh)
+    owners: dict[Any, int] = dict(enumerate(range(split.count)))
+    if concrete:
+        places: Any = split.sharding.addressable_devices_indices_map((split.count,))
+        owners = {device: index[0].start or 0 for device, index in places.items()}
+    runs = {i: _read_run(source, split, i) for i in sorted(set(owners.values()))}
+    some = next(iter(runs.values()))
+    dtype = float_type(some.dtype)
+    require_memory(max(map(stored_bytes, runs.values())), f"A device's {split.each:,} rows")
+    parts: dict[int, Any]
+    if scipy.sparse.issparse(some):
+        sizes = np.max([needs(run) for run in runs.values()], axis=0)
+        if concrete and not split.sharding.is_fully_addressable:
+            from jax.experimental.multihost_utils import process_allgather
+
+            sizes = process_allgather(sizes).max(axis=0)
+        parts = {i: lay_out(runs.pop(i), dtype, sizes) for i in list(runs)}
+    else:
+        parts = {i: narrowed(np.asarray(runs.pop(i)), dtype) for i in list(runs)}
+
+    def join(*pieces: np.ndarray) -> Array:
+        if not concrete:  # under `jit` the devices are unknown, and the program hands the pieces out
+            return put(np.concatenate(pieces), ours=True)
+        placed = [put(piece, device=device) for piece, device in zip(pieces, owners, strict=True)]
+        shape = (split.count * len(pieces[0]), *pieces[0].shape[1:])
+        return jax.make_array_from_single_device_arrays(shape, split.sharding, placed)
+
+    joined: Array | SparseMatrix = jax.tree.map(join, *(parts[i] for i in owners.values()))
+    return ShardedMatrix(joined, split)
+
+
+def _read_run(source: Any, split: Split, index: int) -> Any:
+    """The rows of one device, with zeros past the last."""
+    start, stop = (min(i * split.each, split.rows) for i in (index, index + 1))
+    return filled_up(read_rows(source, min(start, stop - 1), stop), split.each, stop - start)

@@ -1,0 +1,132 @@
+"""The two halves of a step when the rows come in blocks: `W` from a block, and `H` from a summary."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..data import Factor, Stored
+from ..data.numerics import epsilon
+from ..objectives.feasible import Fixed
+from ..objectives.problem import Problem
+from ..objectives.scale import Pin, pin_order
+from ..objectives.summary import Summary
+from ..objectives.terms import H_SIDE, W_SIDE, Objective, Shapes, SplitLoss
+from ..solvers import Solver, default_solver
+from ..solvers.momentum import Momentum
+from ..solvers.rows import even_start, solve_rows
+from .arguments import read_fixed
+
+# Half-steps on a summary, which cost little beside reading a block.
+SUMMARY_STEPS = 3
+# Under a barrier, a new start keeps every entry of H at this share of its row's mean, since the
+# rows that it came from say little about rare features.
+SMOOTHING = 0.1
+
+
+class Tally(NamedTuple):
+    """Sums over rows: their `loss`, their `penalty` on `W`, and what is left to `gain` in `W`."""
+
+    summary: Summary
+    loss: Array
+    penalty: Array
+    gain: Array
+
+
+class Online(eqx.Module):
+    """An objective that is a sum over rows, plus penalties on `H`."""
+
+    objective: Objective
+    fixed: Fixed | None
+    order: int | None = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, objective: Objective, shapes: Shapes, fixed: Any, normalize: Any) -> "Online":
+        loss = objective.loss
+        faults = [
+            *([f"the loss {loss.name}"] if not isinstance(loss, SplitLoss) else []),
+            *(["weights"] if loss.weights is not None else []),
+            *(["a simplex on W"] if W_SIDE in objective.simplex_sides else []),
+            *(["fixed entries of W"] if isinstance(fixed, tuple) and fixed[0] is not None else []),
+            *(
+                f"{term.name} on W"
+                for term in objective.penalties
+                if W_SIDE in term.sides and (term.tied_to_rows or not term.separable)
+            ),
+        ]
+        if faults:
+            raise ValueError(
+                f"Learning from blocks of rows cannot take {' or '.join(faults)}. It takes a built-in loss, "
+                "l1, l2 or overlap on W, and any term on H. For the rest, use factorize."
+            )
+        objective = objective.fitted_to(shapes)
+        return cls(objective, read_fixed(fixed, shapes, objective)[H_SIDE], pin_order(objective, normalize))
+
+    @property
+    def solver(self) -> Solver:
+        return default_solver(self.objective)
+
+    def _positive(self, H: Factor, share: Any) -> Factor:
+        if not self.objective.loss.squared:  # a summary forgets what pulls on an entry that is zero
+            H = jnp.maximum(H, share * H.mean(axis=1, keepdims=True))
+        return H if self.fixed is None else jnp.where(self.fixed.free, H, self.fixed.values)
+
+    def _pinned(self, H: Factor) -> tuple[Factor, Array]:
+        ones = jnp.ones_like(H[:, :1])
+        if self.order is None:
+            return H, ones
+        return Pin.of(self.order, (None, self.fixed)).apply((ones, H))[::-1]
+
+    @jax.jit(static_argnums=2)
+    def opening(self, H: Factor, from_few_rows: bool) -> Factor:
+        return self._pinned(self._positive(H, SMOOTHING if from_few_rows else epsilon(H)))[0]
+
+    @jax.jit
+    def visit(self, X: Stored, count: Any, W: Factor, H: Factor, limit: Any) -> tuple[Factor, Tally]:
+        """Improve `W` for the first `count` rows. One whose coefficients are all zero starts afresh."""
+        problem = Problem.of(X, self.objective, (None, None), None)
+        half, real = problem.half(W_SIDE, (W, H)), jnp.arange(W.shape[1]) < count
+        W = jnp.where(W.any(axis=0, keepdims=True), W, even_start(half))
+        W, _ = solve_rows(self.solver, half, W, self.solver.init(half, W), problem.loss.row_tol, limit)
+        W = W * real[None]
+        loss, gain = (jnp.where(real, rows, 0).sum() for rows in half.survey(W))
+        return W, Tally(Summary.of(problem, (W, H)), loss, half.penalty(W), gain)
+
+    @jax.jit
+    def summarise(self, X: Stored, W: Factor, H: Factor) -> Summary:
+        return Summary.of(Problem.of(X, self.objective, (None, None), None), (W, H))
+
+    @jax.jit
+    def improve(self, summary: Summary, H: Factor) -> tuple[Factor, Array, Summary]:
+        """A better `H`, the factors by which `W` must grow to match it, and the summary to match both."""
+        half = summary.half(self.objective, self.fixed, self.order, H)
+
+        def step(_: Array, carry: tuple[Factor, Any]) -> tuple[Factor, Any]:
+            move, memory = self.solver.update(half, *carry)
+            return self._positive(move.F, epsilon(H)), memory
+
+        # Damping for a penalty that is only linearised takes some steps to find.
+        steps = SUMMARY_STEPS * (1 if half.majorised else 10)
+        new = lax.fori_loop(0, steps, step, (H, self.solver.init(half, H)))[0]
+        new, lengths = self._pinned(jnp.where(new.any(axis=1, keepdims=True), new, H))
+        return new, lengths, summary.rescaled(lengths, self.objective.loss)
+
+    @jax.jit
+    def ahead(
+        self, H: Factor, previous: Factor, momentum: Momentum, rose: Any, last: Any
+    ) -> tuple[Factor, Momentum]:
+        """Where the next pass is made. The `last` is made at `H` itself."""
+        momentum = momentum.after_step(rose)
+        H = self.solver.extrapolate(H, previous, momentum.now * ~last, self.objective.loss.barrier)
+        return self._pinned(self._positive(H, epsilon(H)))[0], momentum
+
+    @jax.jit
+    def measure(self, tally: Tally, H: Factor) -> tuple[Array, Array]:
+        """The objective and the stationarity residual, from a tally of all the rows at this `H`."""
+        half = tally.summary.half(self.objective, self.fixed, self.order, H)
+        residual = tally.gain + half.survey(H)[1].sum()
+        own = sum(t.value((H, H)) for t in self.objective.penalties if W_SIDE not in t.sides)
+        kkt = jnp.sqrt(residual / half.loss.size.total().misfit(tally.loss))
+        return tally.loss + tally.penalty + own, jnp.where(residual == 0, 0, kkt)

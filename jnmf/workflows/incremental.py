@@ -1,0 +1,61 @@
+"""Online learning: each batch of rows is seen once, and moves `H` (Mairal et al. 2010)."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..data import as_stored
+from ..data.blocks import Placer
+from ..data.sources import as_source, read_rows
+from ..fit.online import Online
+from ..objectives.summary import Summary
+from ..objectives.terms import Objective, Shapes
+from .passes import FIRST_LIMIT
+
+# The weight of past rows falls as this power of their share, since their W came from an older H.
+FORGETTING = 4
+
+
+class Learnt(NamedTuple):
+    """What is remembered of the `rows` so far.
+
+    A fit leaves only the `sizes` of the columns of its `W`, so that it pays for nothing more.
+    """
+
+    rows: int
+    sizes: np.ndarray | None = None
+    summary: Summary | None = None
+    place_block: Placer | None = None
+
+    @classmethod
+    def of(cls, W: np.ndarray, objective: Objective) -> "Learnt":
+        return cls(len(W), np.sqrt(np.einsum("nk,nk->k", W, W)) if objective.loss.squared else W.sum(axis=0))
+
+
+def learn(
+    X: Any, H: np.ndarray, learnt: Learnt, objective: Objective, normalize: Any
+) -> tuple[np.ndarray, Learnt]:
+    """`H` after the batch `X`. The objective counts over all the rows so far."""
+    count, (rank, features) = X.shape[0], H.shape
+    online = Online.of(objective, Shapes(2, features, rank, H.dtype), None, normalize)
+    place_block, past = learnt.place_block or Placer(H.dtype, allow_negative=False), learnt.summary
+    # Sizes are rounded up to three significant bits, so that similar batches share a compilation.
+    unit = 1 << max(count.bit_length() - 3, 3)
+    block = place_block(read_rows(as_source(X), 0, count), count + -count % unit)
+    if past is None:  # one pure row of each component stands in for the rows of the fit
+        assert learnt.sizes is not None
+        H, W = online.opening(H, True), np.diag(learnt.sizes).astype(H.dtype)
+        past = online.summarise(as_stored(W @ np.asarray(H)), W, H)
+    rows = learnt.rows + count
+    kept = (learnt.rows / rows) ** FORGETTING
+    shares = np.array([kept * rows / learnt.rows, (1 - kept) * rows / count], H.dtype)
+    H, summary = jax.device_get(_absorb(online, block.X, np.int32(count), H, past, shares))
+    return np.array(H), Learnt(rows, None, summary, place_block)
+
+
+@jax.jit
+def _absorb(online: Online, X: Any, count: Any, H: Any, past: Summary, shares: Any) -> tuple[Any, Summary]:
+    _, tally = online.visit(X, count, np.zeros((len(H), X.shape[0]), H.dtype), H, FIRST_LIMIT)
+    H, _, summary = online.improve(past.plus(tally.summary, *shares), H)
+    return H, summary

@@ -1,0 +1,159 @@
+"""The passes of a streamed fit, and the file from which they resume."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from ..data.blocks import Block, Blocks, Placer
+from ..files import replacing
+from ..fit import Fit, Status
+from ..fit.online import Online, Tally
+from ..fit.result import CHECKS
+from ..fit.solve import ROUGH, ROW_LIMIT
+from ..objectives.problem import ROUNDING
+from ..objectives.summary import Summary
+from ..objectives.terms import Objective
+from ..solvers.momentum import Momentum
+from ..solvers.rows import ROUND
+from .checkpoints import FORMAT
+
+# Half-steps on a block's W in the first pass, which has no earlier W to go on from.
+FIRST_LIMIT = 4 * ROUND
+SAVE_SECONDS = 60
+ZERO: Any = np.float32(0)
+
+
+class Place(NamedTuple):
+    """Where a run is: `done` blocks into a pass at `H`, after `passes` whole ones.
+
+    `tally` covers those blocks, and in the others `W` is still to be multiplied by `growth`. A `last`
+    pass solves for `W` to tolerance. `rough` says that the loss from products has cancelled.
+    """
+
+    H: Any
+    previous: Any
+    growth: Any
+    momentum: Momentum
+    history: Any
+    last: Any
+    tally: Tally = Tally(Summary(ZERO, ZERO, ZERO, ZERO), ZERO, ZERO, ZERO)
+    passes: Any = 0
+    done: Any = 0
+    rough: Any = False
+
+    @classmethod
+    def opening(cls, H: Any, last: bool) -> "Place":
+        growth, history = np.ones((len(H), 1), H.dtype), np.full(len(CHECKS), np.inf, H.dtype)
+        return cls(H, H, growth, Momentum.start((), H.dtype), history, last)
+
+
+@dataclass
+class Store:
+    """A checkpoint, which only a run of the same `identity` may resume."""
+
+    file: Path
+    identity: str
+    saved_at: float = 0.0
+
+    def load(self) -> tuple[Place, np.ndarray] | None:
+        self.file.parent.mkdir(parents=True, exist_ok=True)
+        self.saved_at = time.monotonic()
+        if not self.file.exists():
+            return None
+        with np.load(self.file) as file:
+            if (file["format"], file["identity"]) != (FORMAT, self.identity):
+                raise ValueError(
+                    f"{self.file.parent} holds a different run: the data, rank, objective, blocks or "
+                    "start have changed. Use another folder, or delete that one."
+                )
+            blank = Place.opening(file["W"][:1], False)
+            return jax.tree.map_with_path(lambda path, _: file[jax.tree_util.keystr(path)], blank), file["W"]
+
+    def save(self, place: Place, W: np.ndarray) -> None:
+        named = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(place)}
+        with replacing(self.file) as file:
+            np.savez(file, format=FORMAT, identity=self.identity, W=W, **named)
+        self.saved_at = time.monotonic()
+
+
+@dataclass
+class Passes:
+    """`W` stays on the host, and is the only thing that grows with the rows."""
+
+    blocks: Blocks
+    place_block: Placer
+    online: Online
+    W: np.ndarray
+    store: Store | None
+    bar: Any
+
+    def run(self, place: Place, tol: float, limit: int) -> Fit:
+        while True:
+            place = self._read_all(place)
+            value, kkt = jax.device_get(self.online.measure(place.tally, place.H))
+            self.bar.set_postfix_str(
+                f"pass {place.passes + 1}, objective {value:.6g}, kkt {kkt:.1e} of {tol:.1e}"
+            )
+            history = np.where(place.passes <= CHECKS, value, place.history)
+            if not np.isfinite(value) or (place.last and (kkt <= tol or place.passes >= limit)):
+                return self._result(place._replace(history=history), value, kkt, tol)
+            last = kkt <= tol or place.passes + 1 >= limit
+            place = self._next(place, value > place.history[-1], last)._replace(history=history)
+            if self.store is not None:
+                self.store.save(place, self.W)
+
+    def _next(self, place: Place, rose: bool, last: bool) -> Place:
+        H, growth, _ = self.online.improve(place.tally.summary, place.H)
+        ahead, momentum = self.online.ahead(H, place.previous, place.momentum, np.bool_(rose), np.bool_(last))
+        noise = ROUNDING * np.finfo(self.W.dtype).eps * place.tally.summary.mass.sum()
+        rough = noise > ROUGH * place.tally.loss
+        return Place(
+            ahead, H, np.asarray(growth), momentum, place.history, last, passes=place.passes + 1, rough=rough
+        )
+
+    def _read_all(self, place: Place) -> Place:
+        for block, (W, tally) in self._visits(place):
+            W, tally = jax.device_get((W, tally))
+            self.W[block.start : block.start + block.length] = W.T[: block.length]
+            place = place._replace(tally=jax.tree.map(np.add, place.tally, tally), done=place.done + 1)
+            self.bar.update(block.length)
+            if self.store is not None and time.monotonic() - self.store.saved_at > SAVE_SECONDS:
+                self.store.save(place, self.W)
+        return place
+
+    def _visits(self, place: Place) -> Iterator[tuple[Block, tuple[Any, Tally]]]:
+        """One block behind, so that the next is read while the device works."""
+        pending: list[Any] = []
+        size = self.blocks.size
+        limit = np.int32(ROW_LIMIT if place.last else ROUND if place.passes else FIRST_LIMIT)
+        for start, rows in self.blocks(int(place.done)):
+            block = self.place_block(rows, size, start, check=place.passes == 0)
+            yield from pending
+            W = np.zeros((len(place.H), size), self.W.dtype)
+            W[:, : block.length] = self.W[start : start + size].T * place.growth
+            W, tally = self.online.visit(block.X, np.int32(block.length), W, place.H, limit)
+            if place.last and place.rough:
+                tally = tally._replace(loss=Objective((self.online.objective.loss,))(block.X, W.T, place.H))
+            pending = [(block, (W, tally))]
+        yield from pending
+
+    def _result(self, place: Place, value: Any, kkt: Any, tol: float) -> Fit:
+        H = np.array(place.H)
+        status = Status.CONVERGED if kkt <= tol else Status.MAX_STEPS
+        if place.tally.summary.mass.any() and not (self.W.any(axis=0) & H.any(axis=1)).any():
+            status = Status.COLLAPSED
+        status = status if np.isfinite(value) else Status.DIVERGED
+        numbers = (
+            value,
+            np.maximum(place.tally.loss, 0),
+            kkt,
+            np.int32(place.passes),
+            np.int32(status),
+            place.history,
+        )
+        return Fit(self.W, H, *numbers, state=None)  # type: ignore[arg-type,misc]

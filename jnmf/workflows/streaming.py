@@ -1,0 +1,119 @@
+"""Factorizing data that is larger than memory."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from ..data.blocks import Blocks, Placer
+from ..data.checks import is_traced, read_key, whole_number
+from ..fit import Fit, factorize
+from ..fit.arguments import check_objective, read_factor
+from ..fit.online import Online
+from ..objectives.losses import FROBENIUS, scalar
+from ..objectives.terms import H_SIDE, Objective, Shapes
+from .checkpoints import fingerprint
+from .passes import Passes, Place, Store
+
+# The sample has at least this many rows for each component.
+ROWS_PER_COMPONENT = 20
+
+
+def factorize_stream(
+    X: Any,
+    rank: int,
+    objective: Objective = FROBENIUS,
+    *,
+    block_rows: int | None = None,
+    init: Any = "auto",
+    key: Any = None,
+    normalize: str | None = "auto",
+    fixed: Any = None,
+    tol: Any = None,
+    max_passes: int = 200,
+    start_steps: int | None = None,
+    allow_negative: bool = False,
+    checkpoint: Any = None,
+    progress: bool | None = None,
+) -> Fit:
+    """Factorize `X` a block of rows at a time. Memory holds a few blocks and the factors.
+
+    It starts from a fit to a sample of the rows. Each pass then improves `W` block by block, and `H`
+    from sums over the blocks. One more pass solves for `W`. The result's `steps` counts the others.
+
+    Args:
+        X: Anything with a `shape` whose rows can be sliced, such as a memory map, an HDF5 dataset or
+            a backed AnnData. Or an iterable of dense or sparse blocks of any size, or a function
+            that returns one, which gives the same rows in the same order each time.
+        objective: A built-in loss without weights, with `l1`, `l2` or `overlap` on `W` and any
+            terms on `H`. It counts over all the rows, as in `factorize`.
+        block_rows: How many rows are in memory at once. The default is about 8 million entries.
+        init: The name of the sample's start, as in `factorize`; or components `H` or a `Fit`, to
+            go on from those.
+        start_steps: The limit on steps in the fit to the sample.
+        checkpoint: A folder to which the run is saved, after each pass and every minute, so that
+            the same call resumes.
+        progress: Whether to show a bar. The default is to do so on a terminal.
+        key, normalize, fixed, tol, allow_negative: As in `factorize`.
+    """
+    from tqdm import tqdm
+
+    if is_traced((objective, init, fixed, tol)) or isinstance(X, jax.core.Tracer):
+        raise ValueError("factorize_stream reads its data as it goes, so it cannot be traced. Use factorize.")
+    rank, max_passes = whole_number(rank, "rank", 1), whole_number(max_passes, "max_passes", 0)
+    check_objective(objective, allow_negative)
+    blocks = Blocks(X, None if block_rows is None else whole_number(block_rows, "block_rows", 1))
+    online = Online.of(objective, Shapes(2, blocks.features, rank, blocks.dtype), fixed, normalize)
+    tol = float(scalar(objective.loss.tol if tol is None else tol, "tol"))
+    sample = blocks.sample(max(blocks.size, ROWS_PER_COMPONENT * rank))
+    place_block = Placer(blocks.dtype, allow_negative)
+    init = init.H if isinstance(init, Fit) else init
+
+    store = None
+    if checkpoint is not None:
+        start = init, jax.random.key_data(read_key(key)), start_steps
+        store = Store(
+            Path(checkpoint, "stream.npz"), fingerprint(sample, blocks.rows, blocks.size, rank, online, start)
+        )
+    if store is not None and (saved := store.load()) is not None:
+        place, W = saved
+    else:
+        W = np.zeros((blocks.rows, rank), blocks.dtype)
+        if isinstance(init, str):
+            options = {
+                "init": init,
+                "key": key,
+                "normalize": normalize,
+                "fixed": fixed,
+                "max_steps": start_steps,
+            }
+            H = _fit_sample(sample, blocks, place_block, rank, objective, options)
+        else:
+            H = read_factor(init, "init", (rank, blocks.features), blocks.dtype)
+        place = Place.opening(online.opening(H, isinstance(init, str)), last=max_passes == 0)
+    del sample
+    with tqdm(unit=" rows", unit_scale=True, disable=None if progress is None else not progress) as bar:
+        return Passes(blocks, place_block, online, W, store, bar).run(place, tol, max_passes)
+
+
+def _fit_sample(
+    sample: Any, blocks: Blocks, place_block: Placer, rank: int, objective: Objective, options: Any
+) -> Any:
+    size = sample.shape[0]
+    try:
+        X = place_block(sample, size).X
+    except ValueError:
+        for start, rows in blocks():  # to name the entry by its row in the data
+            place_block(rows, blocks.size, start)
+        raise
+    # Penalties on H weigh against all the rows, of which these are a share.
+    terms: Any = objective.terms
+    shared = (
+        replace(t, strength=t.strength * (size / blocks.rows)) if getattr(t, "sides", ()) == (H_SIDE,) else t
+        for t in terms
+    )
+    return factorize(
+        X, rank, Objective(tuple(shared)), allow_negative=place_block.allow_negative, **options
+    ).H
