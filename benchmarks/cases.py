@@ -98,3 +98,31 @@ def goal(X, reached, kl):
         return 1.001 * reached
     values = X.data if scipy.sparse.issparse(X) else X
     return reached + 0.001 * min(reached, (values.astype(float) ** 2).sum() / 2 - reached)
+
+
+def planted(rows, columns, rank, seed=0, out=None):
+    """Sparse factors times noise, made a few rows at a time so that nothing else takes memory."""
+    rng = np.random.default_rng(seed)
+    H = rng.random((rank, columns), np.float32) ** 4
+    X = np.empty((rows, columns), np.float32) if out is None else out
+    for start in range(0, rows, 1000):
+        block = X[start : start + 1000]
+        block[:] = (
+            rng.random((len(block), rank), np.float32) ** 4 @ H * (0.5 + rng.random(block.shape, np.float32))
+        )
+    return X
+
+
+def scattered(rows, columns, per_row, seed=0):
+    """CSR with one entry in each of `per_row` bands of columns. Ten groups of rows favour different ones."""
+    rng, band = np.random.default_rng(seed), columns // per_row
+    indices, data = np.empty((rows, per_row), np.int32), np.empty((rows, per_row), np.float32)
+    for start in range(0, rows, 1000):
+        shape = indices[start : start + 1000].shape
+        places = (band * (rng.random(shape) ** 3 + rng.integers(10, size=(shape[0], 1)) / 10)).astype(
+            int
+        ) % band
+        indices[start : start + 1000] = band * np.arange(per_row) + places
+        data[start : start + 1000] = 1 + rng.poisson(1, shape)
+    indptr = per_row * np.arange(rows + 1, dtype=np.int32)
+    return scipy.sparse.csr_matrix((data.ravel(), indices.ravel(), indptr), (rows, columns))

@@ -29,33 +29,39 @@ def scikit_learn(X, rank, kl):
     return seconds, W, H
 
 
-def nmf_torch(X, rank, kl):
+def nmf_torch(X, rank, kl, gpu=False):
     import nmf
 
     if scipy.sparse.issparse(X):
         return None
     options = {"beta_loss": "kullback-leibler", "algo": "mu"} if kl else {}
     with contextlib.redirect_stdout(None):
-        seconds, (W, H, _) = fastest(lambda: nmf.run_nmf(X, rank, **options))
+        seconds, (W, H, _) = fastest(lambda: nmf.run_nmf(X, rank, use_gpu=gpu, **options))
     return seconds, W, H
 
 
-def torchnmf(X, rank, kl):
+def torchnmf(X, rank, kl, gpu=False):
     import torch
     from torchnmf.nmf import NMF
 
-    if scipy.sparse.issparse(X):
-        return None
-
     def fit():
         torch.manual_seed(0)
-        model = NMF(X.shape, rank=rank)
-        model.fit(torch.from_numpy(X), beta=1 if kl else 2)
-        return model.H.detach().numpy(), model.W.detach().numpy().T
+        model, device = NMF(X.shape, rank=rank), "cuda" if gpu else "cpu"
+        if scipy.sparse.issparse(X):
+            listed = X.tocoo()
+            data = torch.sparse_coo_tensor(
+                np.array(listed.coords), listed.data, X.shape, check_invariants=False
+            ).coalesce()
+        else:
+            data = torch.from_numpy(X)
+        model.to(device).fit(data.to(device), beta=1 if kl else 2)
+        return model.H.detach().cpu().numpy(), model.W.detach().cpu().numpy().T
 
     seconds, (W, H) = fastest(fit)
     return seconds, W, H
 
+
+ON_PYTORCH = [("nmf-torch", "nmf", nmf_torch), ("torchnmf", "torchnmf", torchnmf)]
 
 RCPPML = """
 arguments <- commandArgs(TRUE); setwd(arguments[1]); size <- as.integer(arguments[2:4])
@@ -88,7 +94,7 @@ def rcppml(X, rank, kl):
 
 def installed():
     peers = {"scikit-learn": scikit_learn}
-    for name, module, peer in [("nmf-torch", "nmf", nmf_torch), ("torchnmf", "torchnmf", torchnmf)]:
+    for name, module, peer in ON_PYTORCH:
         if importlib.util.find_spec(module):
             peers[name] = peer
     if (

@@ -5,6 +5,9 @@ import time
 import jax
 import numpy as np
 
+import jnmf
+from jnmf.data import as_stored
+
 # Short calls are repeated for about this long, and the fastest counts.
 REPEAT_SECONDS, MAX_REPEATS = 1.5, 10
 
@@ -58,3 +61,15 @@ def row(*cells):
         "| " + " | ".join(f"{c:.3g}" if isinstance(c, float | np.floating) else str(c) for c in cells) + " |",
         flush=True,
     )
+
+
+def step_seconds(X, rank, objective, steps=20):
+    """A step on data that is already on the device, with its share of the convergence checks."""
+    X = as_stored(X)
+    start = jnmf.factorize(X, rank, objective, init="random", tol=0, max_steps=0)
+
+    def fit(count):
+        return jnmf.factorize(X, rank, objective, init=start, tol=0, max_steps=count)
+
+    fit(0).W.block_until_ready()
+    return (fastest(lambda: fit(steps))[0] - fastest(lambda: fit(0))[0]) / steps

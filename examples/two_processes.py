@@ -47,6 +47,6 @@ elif __name__ == "__main__":
     np.save("digits.npy", load_digits().data[:1700])
     address = free_address()
     both = [subprocess.Popen([sys.executable, __file__, address, str(i)]) for i in range(2)]
-    if any([process.wait() for process in both]):
+    if [process.wait() for process in both] != [0, 0]:
         sys.exit("A process failed.")
     print(f"alone, the loss is {jnmf.factorize(np.load('digits.npy'), 10).loss:.1f}")

@@ -22,6 +22,10 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def put(array: np.ndarray, ours: bool = False, device: Any = None) -> Array:
     """A concrete device array, even under `jit`. A caller's array is copied, as it may change."""
     with jax.ensure_compile_time_eval():

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float
 
+from .checks import on_cpu
 from .numerics import dot
 
 Factor = Float[Array, "rank rows"]
@@ -102,7 +103,7 @@ class Block(NamedTuple):
 
 def tile_cells() -> int:
     """Entries handled at a time: a CPU wants them in cache, an accelerator wants few launches."""
-    return 2**20 if jax.default_backend() == "cpu" else 2**26
+    return 2**20 if on_cpu() else 2**26
 
 
 def window(a: Array, start: Array, size: int, axis: int) -> Array:

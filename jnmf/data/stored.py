@@ -8,8 +8,9 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from .checks import as_real, float_type, is_traced, narrowed, put, require_memory
+from .checks import as_real, float_type, is_traced, narrowed, on_cpu, put, require_memory
 from .layout import SparseMatrix, lay_out
+from .scatter import scatter
 from .shards import ShardedMatrix
 
 Stored = Array | SparseMatrix | ShardedMatrix
@@ -73,6 +74,8 @@ def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None)) -> Stored
         X = canonical(X)
         if not (densify and better_dense(X)):
             return jax.tree.map(lambda a: put(a, ours=True), lay_out(X, dtype, sizes))
+        if not on_cpu():
+            return scatter(X, dtype)
         X = X.toarray()
     cast = narrowed(X, dtype)
     return put(cast, ours=not np.may_share_memory(cast, X))
@@ -80,7 +83,7 @@ def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None)) -> Stored
 
 def better_dense(X: Any) -> bool:
     cells = X.shape[0] * X.shape[1]
-    return X.nnz >= cells * (DENSE_IS_FASTER if cells <= SMALL_CELLS else DENSE_IS_SMALLER)
+    return X.nnz >= cells * (DENSE_IS_FASTER if cells <= SMALL_CELLS or not on_cpu() else DENSE_IS_SMALLER)
 
 
 def values_of(X: Stored) -> Array:

@@ -15,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from ..data.checks import on_cpu
 from ..data.matrix import tile_cells
 from ..fit import Fit
 from ..fit.arguments import FACTOR_COPIES
@@ -36,7 +37,7 @@ def batch_size(
     size = memory // (2 * FACTOR_COPIES * factors + 3 * tile + 3 * extra)
     if not vectorised():
         return int(np.clip(size, 1, (os.cpu_count() or 1) + 1))
-    each = 1 if jax.default_backend() == "cpu" and len(devices()) > 1 else MAX_BATCH
+    each = 1 if on_cpu() and len(devices()) > 1 else MAX_BATCH
     return int(np.clip(size, 1, each)) * len(devices())
 
 
@@ -47,7 +48,7 @@ def devices() -> list[Any]:
 
 
 def vectorised() -> bool:
-    return jax.default_backend() != "cpu" or len(devices()) > 1
+    return not on_cpu() or len(devices()) > 1
 
 
 def filled(size: int) -> int:

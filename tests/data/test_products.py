@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import jnmf
-from jnmf.data import VANISHES, Sum, as_weights, bind, matrix, sparse
+from jnmf.data import VANISHES, Sum, as_weights, bind, matrix, scatter, sparse, stored
 from tests.helpers import start
 
 SHAPE = (150, 70)
@@ -82,3 +82,11 @@ def test_similar_matrices_share_a_layout_size():
 def test_sparse_input_is_made_dense_only_when_nearly_full(density, dense):
     A = scipy.sparse.random_array((300, 200), density=density, rng=0)
     assert isinstance(jnmf.data.as_stored(A), jax.Array) == dense
+
+
+def test_an_accelerator_gets_the_same_dense_matrix(monkeypatch):
+    monkeypatch.setattr(stored, "on_cpu", lambda: False)
+    monkeypatch.setattr(scatter, "PIECE", 1000)
+    A = scipy.sparse.csr_array(X)
+    np.testing.assert_array_equal(stored.as_stored(A), X.astype(np.float32))
+    np.testing.assert_array_equal(jax.jit(lambda: stored.as_stored(A))(), X.astype(np.float32))
