@@ -20,7 +20,8 @@ parts = {"NMF": jnmf.factorize(faces, SIDE**2).H, "PCA": PCA(SIDE**2).fit(faces)
 figure, axes = plt.subplots(1, 3, figsize=(14, 4.8), layout="constrained")
 for axis, (name, H) in zip(axes, parts.items(), strict=False):
     H = np.asarray(H) / np.abs(H).max(axis=1, keepdims=True)
-    print(f"{name} components: percent of pixels in use {100 * np.mean(abs(H) > 0.1):.1f}")
+    in_use = abs(H) > 0.1  # of the component's peak
+    print(f"{name} components: percent of pixels in use {100 * in_use.mean():.1f}")
     tiles = np.pad(H.reshape(-1, *cbcl.image_shape), [(0, 0), (0, 1), (0, 1)], constant_values=np.nan)
     mosaic = np.block([list(tiles[i::SIDE]) for i in range(SIDE)])
     axis.imshow(mosaic, cmap="RdBu_r", vmin=-1, vmax=1)

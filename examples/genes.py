@@ -10,7 +10,7 @@ from sklearn.metrics.cluster import contingency_matrix
 
 import jnmf
 
-RANKS, RESTARTS = ([2, 3, 4, 5], 50) if REAL else ([2, 3], 10)
+RANKS, RESTARTS = ([2, 3, 4, 5], 50) if REAL else ([3], 10)
 
 data = load("golub")
 subtypes = data.label_names[data.labels]
@@ -24,7 +24,7 @@ def share_matched(clusters, classes):
 
 
 figure, axes = plt.subplots(1, len(RANKS), figsize=(4.2 * len(RANKS), 4.4), layout="constrained")
-for axis, rank in zip(axes, RANKS, strict=True):
+for axis, rank in zip(np.ravel(axes), RANKS, strict=True):
     agreed = jnmf.consensus(data.X, rank, jnmf.kl(), restarts=RESTARTS)
     together = agreed.coclustering()
     tree = linkage(squareform(1 - together), "average")

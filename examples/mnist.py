@@ -32,6 +32,9 @@ def measure(fit):
     return svm.score(W[validation], labels[validation]), svm.score(W[test], labels[test]), W[test] @ H
 
 
+beyond = np.linalg.svd(clean[test], compute_uv=False)[RANK:]
+print(f"least possible at this rank: RMSE {np.sqrt((beyond**2).sum() / clean[test].size):.3f}")
+
 figure, axes = plt.subplots(5, 2, figsize=(12, 4.5), layout="constrained")
 for column, (condition, X) in zip(axes.T, {"clean": clean, "corrupted": corrupted}.items(), strict=True):
     pictures = {"input": X[test]}

@@ -9,8 +9,8 @@ from datasets import REAL, load
 
 import jnmf
 
-RANKS, SPLITS = ([1, 3, 10, 30], 5) if REAL else ([3], 1)
-STRENGTHS = [0.5, 1, 2, 4, 8, 12, 16, 32]
+RANKS, SPLITS = ([1, 3, 10], 5) if REAL else ([3], 1)
+STRENGTHS = [0.1, 0.5, 1, 2, 4, 8, 12, 16, 32]
 GRID = [(rank, strength) for rank in RANKS for strength in STRENGTHS]
 
 stored = load("movielens_small").X.tocoo()
@@ -60,5 +60,7 @@ for name, found in errors.items():
     by_rank = np.mean(curves[name], axis=0).reshape(-1, len(STRENGTHS))
     axis.semilogx(STRENGTHS, by_rank.min(axis=0), marker="o", label=name)
 axis.set(xlabel="strength of the l2 penalty", ylabel="validation RMSE in stars, at the best rank")
+lowest = min(np.mean(curve, axis=0).min() for curve in curves.values())
+axis.set_ylim(0.99 * lowest, 1.1 * np.mean(curves["biases"]))
 axis.legend()
 figure.savefig("ratings.png")

@@ -9,7 +9,7 @@ import jnmf
 
 ALPHAS = [0, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2] if REAL else [0, 1e-5, 1e-3]
 BETAS = [0, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1] if REAL else [0, 3e-3, 1e-1]
-STARTS, MIXTURES = (3, 5) if REAL else (1, 2)
+STARTS, MIXTURES = (3, 5) if REAL else (1, 1)
 
 
 def mixture(seed):

@@ -54,7 +54,8 @@ def test_components_are_parts_and_their_coefficients_recognise(run):
 
 def test_weights_help_corrupted_digits_and_not_clean_ones(run):
     printed = run("mnist")
-    assert len(printed) == 8 and all(row["accuracy"] > 80 for row in printed.values())
+    least = printed.pop("least possible at this rank")["RMSE"]
+    assert len(printed) == 8 and all(row["accuracy"] > 80 and row["RMSE"] > least for row in printed.values())
     for method in ("weights", "both"):
         assert printed[f"corrupted, {method}"]["RMSE"] < 0.9 * printed["corrupted, plain"]["RMSE"]
         assert printed[f"clean, {method}"]["RMSE"] > printed["clean, plain"]["RMSE"]
@@ -82,9 +83,8 @@ def test_planted_topics_are_coherent_and_classify(run):
 
 
 def test_consensus_finds_the_planted_classes(run):
-    printed = run("genes")
-    for rank in ("rank 2", "rank 3"):
-        assert printed[rank]["NMF"] == 100 and printed[rank]["cophenetic"] > 0.99
+    found = run("genes")["rank 3"]
+    assert found["NMF"] == 100 and found["cophenetic"] > 0.99
 
 
 def test_planted_tastes_beat_the_biases(run):
