@@ -1,4 +1,4 @@
-"""How good the answers are: clusters, restored faces, chosen ranks and gene programs."""
+"""How good the answers are: chosen ranks and gene programs."""
 
 import importlib.util
 import tempfile
@@ -6,71 +6,11 @@ from pathlib import Path
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
-from sklearn.cluster import KMeans
-from sklearn.metrics import confusion_matrix, normalized_mutual_info_score
 
 import jnmf
 
-from .cases import load
 from .sweeps import variable_genes
 from .timing import header, row
-
-
-def clusters():
-    X, labels = load("coil20"), np.unique(load("coil20", "labels"), return_inverse=True)[1]
-    X /= np.linalg.norm(X, axis=1, keepdims=True)
-    objective = jnmf.frobenius() + jnmf.graph(jnmf.graphs.knn(X, 5), 100, on="W")
-
-    def scores(key, **options):
-        fit = jnmf.factorize(X, 20, objective, init="random", key=key, **options)
-        found = KMeans(20, n_init=20, random_state=0).fit_predict(np.asarray(fit.W))
-        table = confusion_matrix(labels, found)
-        return table[linear_sum_assignment(-table)].sum() / len(X), normalized_mutual_info_score(
-            labels, found, average_method="max"
-        )
-
-    header("coil20, graph NMF, mean of 5 starts", "accuracy", "NMI")
-    for name, options in [
-        ("300 steps", {"tol": 0, "max_steps": 300}),
-        ("3,000 steps", {"tol": 0, "max_steps": 3000}),
-        ("defaults", {}),
-    ]:
-        row(
-            name,
-            *(f"{s:.1%}" for s in np.mean([scores(key, **options) for key in range(5)], axis=0)),
-        )
-
-
-def faces():
-    clean = load("orl").reshape(400, 56, 2, 46, 2).mean(axis=(2, 4)) / 255
-    rng, blocked = np.random.default_rng(3), clean.copy()
-    for face, (i, j) in zip(blocked, rng.integers(0, (45, 35), (400, 2)), strict=True):
-        face[i : i + 12, j : j + 12] = 1
-    peppered = np.where(rng.random(clean.shape) < 0.2, rng.integers(0, 2, clean.shape), clean)
-    header(
-        "orl, rank 40, dB against the clean faces",
-        "plain",
-        "error_graph_nmf",
-        "weights only",
-        "graph only",
-    )
-    for name, images in [
-        ("20% salt and pepper", peppered),
-        ("a 12 x 12 block", blocked),
-        ("no damage", clean),
-    ]:
-        X = images.reshape(400, -1)
-        fits = [
-            jnmf.factorize(X, 40),
-            *(jnmf.error_graph_nmf(X, 40, **o) for o in ({}, {"neighbours": None}, {"mode": None})),
-        ]
-        row(
-            name,
-            *(
-                f"{-10 * np.log10(((fit.W @ fit.H - clean.reshape(400, -1)) ** 2).mean()):.1f}"
-                for fit in fits
-            ),
-        )
 
 
 def ranks():
@@ -112,8 +52,6 @@ def gene_programs(rank=8, runs=20):
 
 
 def main(arguments):
-    clusters()
-    faces()
     ranks()
     if importlib.util.find_spec("cnmf"):
         gene_programs()
