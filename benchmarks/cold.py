@@ -1,48 +1,50 @@
-"""A new process, imports and compilation included."""
+"""A new process at the defaults, imports and compilation included."""
 
+import os
 import pickle
 import subprocess
 import sys
+import tempfile
 
-from .cases import CASES
+from .cases import BUILT_IN, CASES, Case, scattered
 from .timing import header, row
 
-OPENING = """
+PROGRAM = """
 import pickle, sys, time, warnings, numpy, scipy.sparse
-X, rank, counts = pickle.load(sys.stdin.buffer)
+X, rank, kl = pickle.load(sys.stdin.buffer)
 warnings.simplefilter("ignore")
 start = time.perf_counter()
+{}
+print(time.perf_counter() - start)
 """
-# A call of no steps runs the same program, so two of them show what compiling took.
-OURS = """
-from jnmf import factorize, frobenius, kl
-def seconds(**options):
-    start = time.perf_counter()
-    factorize(X, rank, kl() if counts else frobenius(), **options).W.block_until_ready()
-    return time.perf_counter() - start
-imports = time.perf_counter() - start
-compiling = seconds(tol=0, max_steps=0) - seconds(tol=0, max_steps=0)
-print(imports + compiling + seconds(), compiling)
-"""
-THEIRS = """
-from sklearn.decomposition import NMF
-NMF(rank, random_state=0, **({"solver": "mu", "beta_loss": 1} if counts else {})).fit_transform(X)
-print(time.perf_counter() - start, 0)
-"""
+THEIRS = """from sklearn.decomposition import NMF
+NMF(rank, random_state=0, **({"solver": "mu", "beta_loss": 1} if kl else {})).fit_transform(X)"""
+FUNCTION = """import jnmf
+jnmf.factorize(X, rank, jnmf.kl() if kl else jnmf.frobenius()).W.block_until_ready()"""
+ESTIMATOR = """import jnmf
+jnmf.NMF(rank, beta_loss=1 if kl else 2).fit_transform(X)"""
+# The worst case: the largest program, and next to no work for scikit-learn.
+TINY = Case("tiny-sparse-kl", "KL", 4, lambda: scattered(300, 1000, 5))
+
+
+def seconds(code, data, **environment):
+    """The fastest of three, unless it is slow."""
+
+    def once():
+        command = [sys.executable, "-c", PROGRAM.format(code)]
+        return float(subprocess.check_output(command, input=data, env=os.environ | environment))
+
+    first = once()
+    return first if first > 4 else min(first, once(), once())
 
 
 def main(arguments):
-    header("case", "scikit-learn s", "jnmf s", "of which compiling")
-    for name in arguments.cases or CASES:
-        case = CASES[name]
+    header("case", "scikit-learn s", "`factorize` s", "ahead by s", "with a warm cache s", "`NMF` s")
+    cases = {case.name: case for case in [*CASES.values(), *BUILT_IN, TINY]}
+    for case in (cases[name] for name in arguments.cases or cases):
         data = pickle.dumps((case.data(), case.rank, case.kl))
-        (theirs, _), (ours, compiling) = (
-            map(
-                float,
-                subprocess.run(
-                    [sys.executable, "-c", OPENING + program], input=data, capture_output=True, check=True
-                ).stdout.split(),
-            )
-            for program in (THEIRS, OURS)
-        )
-        row(name, theirs, ours, compiling)
+        theirs, ours = seconds(THEIRS, data), seconds(FUNCTION, data)
+        with tempfile.TemporaryDirectory() as folder:
+            cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+            cached = min(seconds(FUNCTION, data, **cache) for _ in range(2 if ours > 3.5 else 1))
+        row(case.name, theirs, ours, f"{theirs - ours:+.2f}", cached, seconds(ESTIMATOR, data))

@@ -4,14 +4,13 @@ import functools
 import importlib.util
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 import jnmf
 
 from . import peers
 from .cases import goal, loss, planted, scattered
-from .timing import fastest, header, once, ratio, row, step_seconds, time_to_reach
+from .timing import fastest, header, once, product_rate, ratio, row, step_seconds, time_to_reach
 
 # Without a GPU every side is divided by this, which shows only that the command runs.
 SHRINK = 1 if jax.default_backend() == "gpu" else 50
@@ -21,18 +20,17 @@ def sizes(*sides):
     return [max(side // SHRINK, 2) for side in sides]
 
 
-def limits(X):
-    """Bytes per second in a copy, reads and writes both counted, and float32 operations per second."""
-    square = X[: min(*X.shape, 8192), :8192]
-    copy, product = jax.jit(lambda X: X + 1), jax.jit(lambda A: jnp.dot(A, A, precision="highest"))
-    seconds = [fastest(lambda fn=fn, A=A: fn(A))[0] for fn, A in [(copy, X), (product, square)] * 2][2:]
-    return 2 * X.nbytes / seconds[0], 2 * len(square) ** 3 / seconds[1]
+def copy_rate(X):
+    """Bytes per second, with reads and writes both counted."""
+    copy = jax.jit(lambda X: X + 1)
+    copy(X).block_until_ready()
+    return 2 * X.nbytes / fastest(lambda: copy(X))[0]
 
 
 def steps():
     (n, m), rank = sizes(200_000, 10_000), 32
     X = jax.random.uniform(jax.random.key(0), (n, m))
-    bandwidth, rate = limits(X)
+    bandwidth, rate = copy_rate(X), product_rate(*sizes(8192))
     print(
         f"{jax.devices()[0].device_kind}: {bandwidth / 1e12:.2f} TB/s, {rate / 1e12:.1f} TFLOP/s in float32"
     )

@@ -10,7 +10,7 @@ import jnmf
 
 from . import peers
 from .cases import CASES, goal, loss
-from .timing import fastest, header, once, ratio, row, time_to_reach
+from .timing import fastest, header, once, product_rate, ratio, row, step_seconds, time_to_reach
 
 
 def race(case, rivals, axis):
@@ -89,6 +89,18 @@ def continued(X, rank, beta, W, H, steps):
     )
 
 
+def step_rates(cases):
+    """A step needs two products with the stored entries of X or, under KL, four."""
+    rate = product_rate(2048)
+    print(f"\nA float32 matrix product runs at {rate / 1e9:.0f} GFLOP/s.")
+    header("case", "step ms", "GFLOP/s", "share")
+    for case in cases:
+        X = case.data()
+        seconds = step_seconds(X, case.rank, jnmf.kl() if case.kl else jnmf.frobenius())
+        own = (8 if case.kl else 4) * X.size * case.rank / seconds
+        row(case.name, 1e3 * seconds, own / 1e9, f"{own / rate:.0%}")
+
+
 def main(arguments):
     cases = [CASES[name] for name in arguments.cases or CASES]
     rivals = {name: peer for name, peer in peers.installed().items() if name in (arguments.peers or [name])}
@@ -120,4 +132,5 @@ def main(arguments):
     if groups:
         _, speed, gap = np.median([r for results in groups.values() for r in results], axis=0)
         print(f"default against default, medians: {speed:.1f}x at a loss of {gap:+.2%}")
+    step_rates(cases)
     figure.savefig(arguments.figure, dpi=110)

@@ -73,3 +73,11 @@ def step_seconds(X, rank, objective, steps=20):
 
     fit(0).W.block_until_ready()
     return (fastest(lambda: fit(steps))[0] - fastest(lambda: fit(0))[0]) / steps
+
+
+def product_rate(side):
+    """Operations per second in a square float32 matrix product."""
+    A = jax.random.uniform(jax.random.key(0), (side, side))
+    product = jax.jit(lambda A: jax.numpy.dot(A, A, precision="highest"))
+    product(A).block_until_ready()
+    return 2 * side**3 / fastest(lambda: product(A))[0]

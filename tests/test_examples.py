@@ -5,11 +5,21 @@ import re
 import runpy
 import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
+import anndata
+import jax
 import matplotlib
 import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
 import pytest
+from click.testing import CliRunner
+
+import jnmf
+from jnmf.cli import main
+from tests.helpers import noisy
 
 ROOT = Path(__file__).parent.parent
 PAGES = [
@@ -19,8 +29,6 @@ PAGES = [
 
 @pytest.fixture(autouse=True)
 def as_a_user_has_it(tmp_path, monkeypatch):
-    import jax
-
     matplotlib.use("Agg")
     monkeypatch.chdir(tmp_path)
     with jax.numpy_rank_promotion("allow"):
@@ -58,6 +66,40 @@ def test_the_code_in_the_manual_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert blocks
     exec(compile("\n".join(blocks), page.name, "exec"), {})
+
+
+def test_the_code_in_the_docstrings_runs():
+    X = noisy()
+    names = {"jax": jax, "jnmf": jnmf, "X": X, "fit": jnmf.factorize(X, 10)}
+    texts = [path.read_text() for path in ROOT.glob("jnmf/**/*.py")]
+    blocks = [block for text in texts for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL)]
+    assert blocks
+    for block in blocks:
+        exec(textwrap.dedent(block), names)
+
+
+def test_the_commands_in_the_manual_run(monkeypatch):
+    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # no cache in the user's home
+    table = pd.DataFrame(np.round(10 * noisy())).add_prefix("f").add_prefix("s", axis=0)
+    table.to_csv("counts.csv")
+    table.to_csv("new.csv")
+    table.to_excel("spectra.xlsx")
+    table.T.to_csv("mutations.tsv", sep="\t")
+    anndata.AnnData(table).write_h5ad("cells.h5ad")
+    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/command-line.md").read_text(), re.DOTALL)
+    for line in block.splitlines():
+        result = CliRunner().invoke(main, line.split()[1:], catch_exceptions=False)
+        assert result.exit_code == 0 and Path(line.split()[-1], "W.csv").exists(), result.output
+
+
+def test_the_manual_builds_strictly_and_shows_every_name(tmp_path):
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", tmp_path], cwd=ROOT, check=True)
+    page = (tmp_path / "api/index.html").read_text()
+    modules = {"": jnmf} | {
+        f"{name}.": getattr(jnmf, name) for name in ("graphs", "io", "nn", "plot", "weights")
+    }
+    names = [f"jnmf.{prefix}{name}" for prefix, module in modules.items() for name in module.__all__]
+    assert not [name for name in names if f'id="{name}"' not in page]
 
 
 def test_the_race_runs_on_built_in_data(tmp_path):

@@ -21,6 +21,8 @@ Factor = Float[Array, "rank rows"]
 PerRow = Float[Array, " rows"]
 
 VANISHES = -1
+# A factor that outgrows a CPU's caches is worked on in tiles that stay in them.
+LARGE_FACTOR, FACTOR_TILE = 2**22, 2**17
 
 
 class Sum(NamedTuple):
@@ -91,6 +93,22 @@ class Matrix(eqx.Module):
 
     def row_weights(self) -> PerRow:
         return self.project_weights(jnp.ones((1, self.shape[1]), self.dtype))[0]
+
+    def by_rows(self, fn: Callable[..., Factor], F: Factor, *more: Any) -> Factor:
+        """`fn(F, *more)`, which treats each row of this matrix alone and passes over `F` many times."""
+        if not on_cpu() or F.size <= LARGE_FACTOR:
+            return fn(F, *more)
+        n = F.shape[1]
+        size = max(FACTOR_TILE // len(F), 1)
+
+        def add_tile(i: Array, result: Factor) -> Factor:
+            start = jnp.minimum(i * size, n - size)
+            tiles = (
+                window(a, start, size, 1) if a is not None and a.shape[1] == n else a for a in (F, *more)
+            )
+            return lax.dynamic_update_slice_in_dim(result, fn(*tiles), start, 1)
+
+        return lax.fori_loop(0, -(-n // size), add_tile, jnp.zeros_like(F))
 
 
 class Block(NamedTuple):

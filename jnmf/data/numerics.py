@@ -18,6 +18,11 @@ def gram(F: Array) -> Array:
     return dot("kn,ln->kl", F, F)
 
 
+def diagonal_of(A: Array) -> Array:
+    """As a column. Unlike `jnp.diag`, which gathers, it fuses with its neighbours."""
+    return lax.slice_in_dim(A.reshape(-1, 1), 0, A.size, len(A) + 1)
+
+
 def tiny(a: Array) -> float:
     return float(jnp.finfo(a.dtype).tiny)
 

@@ -111,7 +111,7 @@ def split_of(X: Any) -> Split | None:
     """How the rows of `X` are spread, if they are."""
     if isinstance(X, ShardedMatrix):
         return X.split
-    if not isinstance(X, Array):
+    if not isinstance(X, Array) or X.ndim != 2:
         return None
     traced = isinstance(X, jax.core.Tracer)
     sharding = jax.typeof(X).sharding if traced else X.sharding
@@ -122,7 +122,7 @@ def split_of(X: Any) -> Split | None:
     if traced and not axes:  # a tracer does not say how it lies along automatic axes
         axes = tuple(sharding.mesh.auto_axes)
     split = Split(sharding.mesh, axes, X.shape[0])
-    return split if split.count > 1 else None
+    return split if split.count > 1 and (named or not split.padding) else None
 
 
 def as_sharded(X: Any) -> Any:

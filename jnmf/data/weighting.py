@@ -12,7 +12,7 @@ from jaxtyping import Float
 
 from .checks import is_traced, non_negative, position
 from .layout import SparseMatrix
-from .shards import Split, split_of, whole
+from .shards import ShardedMatrix, Split, split_of, whole
 from .splitting import split_like
 from .stored import Stored, as_matrix, as_stored, canonical, values_of
 
@@ -65,8 +65,10 @@ def as_weights(weights: Any) -> Weights | None:
             raise ValueError("A tuple of weights must be (per row, per column), each 1-D or None.")
         rows, columns = (None if w is None else non_negative(w, "weights")[None] for w in weights)
         return Weights(rows, columns)
-    if not is_sparse(weights) and split_of(weights) is None:
-        weights = non_negative(weights, "weights")
+    if not is_sparse(weights) and (split_of(weights) is None or 1 in weights.shape):
+        weights = non_negative(
+            weights.gathered() if isinstance(weights, ShardedMatrix) else weights, "weights"
+        )
         if weights.ndim != 2:
             raise ValueError(
                 f"weights must be 2-D like X, not of shape {weights.shape}. For one weight per "

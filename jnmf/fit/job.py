@@ -18,7 +18,7 @@ from ..solvers import Solver, check_solver
 from . import solve
 from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
-from .result import Fit, Status
+from .result import CHECKS, Fit, Status
 from .solve import Controls, Inputs, Plan
 
 
@@ -90,9 +90,10 @@ class Job(eqx.Module):
         end = int(self.controls.start.steps) + int(self.controls.max_steps)
         return bool(fit.steps == self.controls.pause < end) and fit.status != Status.DIVERGED
 
-    def pausing(self, step: int) -> "Job":
-        """A job that, if it is not done by step number `step`, returns there to be continued."""
-        return replace(self, controls=self.controls._replace(pause=np.int32(step)))
+    def pausing(self, steps: int) -> "Job":
+        """A begun job that returns at the first check `steps` or more from here, to be continued."""
+        place = np.searchsorted(CHECKS, int(self.controls.start.steps) + steps)
+        return replace(self, controls=self.controls._replace(pause=CHECKS[min(place, len(CHECKS) - 1)]))
 
 
 @jax.jit

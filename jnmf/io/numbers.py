@@ -1,5 +1,6 @@
 """Numbers as they are written in tables."""
 
+import contextlib
 import re
 
 import numpy as np
@@ -21,9 +22,9 @@ def _grouped(mark: str) -> str:
 
 def decimal_mark(text: np.ndarray, delimiter: str | None, lines: np.ndarray) -> str:
     """`1,5` and `1.234,5` show a comma, and `1.5` a point, but `1,234` alone shows nothing."""
-    if delimiter != ";" and not (np.strings.find(text, ",") >= 0).any():
+    if delimiter != ";" and not any("," in "".join(row) for row in text.tolist()):
         return "."
-    cells = pd.Series(text.ravel().astype(object))
+    cells = pd.Series(text.ravel())
     cells = cells[cells.str.fullmatch(r"[+-]?[\d.,\s']*[.,]\d+([eE][+-]?\d+)?") & ~cells.str.fullmatch(DATE)]
     last = cells.str.extract(r"([.,])[^.,]*$", expand=False)
     unclear = cells.str.fullmatch(_grouped(",")) | cells.str.fullmatch(_grouped("."))
@@ -41,8 +42,21 @@ def parse(text: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     """Each cell's value, or NaN; and which cells hold something that is neither that nor missing."""
     if decimal not in (".", ","):
         raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
+    values, words = np.full(text.shape, np.nan), np.zeros(text.shape, bool)
+    filled = text != ""
+    if text.ndim == 2:  # below a heading, most columns are plain numbers, and are read in one call
+        for cells, numbers, used in zip(text[1:].T, values[1:].T, filled[1:].T, strict=True):
+            joined = "".join(cells.tolist())
+            if joined.isascii() and not any(mark in joined for mark in ("_", "." if decimal == "," else ",")):
+                with contextlib.suppress(ValueError):
+                    numbers[used] = cells[used].astype(float)
+    rest = filled & ~np.isfinite(values)
+    values[rest], words[rest] = _parse_cells(text[rest].astype(np.dtypes.StringDType()), decimal)
+    return values, words
+
+
+def _parse_cells(cells: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     other = "," if decimal == "." else "."
-    cells = text.ravel()
     plain = (
         cells
         if decimal == "."
@@ -61,4 +75,4 @@ def parse(text: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
     )
     words = np.zeros(len(cells), bool)
     words[rest.index[~grouped]] = True
-    return values.reshape(text.shape), words.reshape(text.shape)
+    return values, words

@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import itertools
 import re
 from collections import Counter
 from pathlib import Path
@@ -50,7 +49,10 @@ def delimited_cells(path: Path, encoding: str) -> tuple[np.ndarray, str]:
             f"it is not a table: {error}. Look for a quotation mark that is never closed."
         ) from None
     # None marks cells that a short line lacks, which is not the same as leaving them empty.
-    return np.array(list(itertools.zip_longest(*table)), object).T, delimiter
+    cells = np.full((len(table), max(map(len, table), default=0)), None)
+    for line, row in zip(cells, table, strict=True):
+        line[: len(row)] = row
+    return cells, delimiter
 
 
 def interpret(
@@ -61,16 +63,17 @@ def interpret(
     decimal: str | None,
 ) -> Table:
     absent = np.equal(cells, None)  # type: ignore[call-overload]
-    text = np.strings.strip(np.where(absent, "", cells).astype(np.dtypes.StringDType()))
-    if not (text != "").any():
+    text = np.frompyfunc(str.strip, 1, 1)(np.where(absent, "", cells))
+    filled = text != ""
+    if not filled.any():
         raise ValueError("it is empty.")
     notes: list[str] = []
-    lines = _table_lines(text, notes)
-    used = (text[lines] != "").any(axis=0)
+    lines = _table_lines(text, filled, notes)
+    used = filled[lines].any(axis=0)
     for what, kept in [("lines", lines), ("columns", np.flatnonzero(used))]:
         if len(empty := np.setdiff1d(np.arange(kept[0], kept[-1]), kept)):
             notes.append(f"empty {what} are skipped: {listed((empty + 1).tolist())}")
-    text, absent = text[lines][:, used], absent[lines][:, used]
+    text, absent = (part[lines].compress(used, axis=1) for part in (text, absent))
     if len(lines) > 1 and absent[0, -1] and not absent[0, :-1].any() and not absent[1:].any():
         text[0], absent[0] = np.roll(text[0], 1), False  # R writes no heading over the row names
     if absent.any():
@@ -83,11 +86,7 @@ def interpret(
     values, words = parse(text, decimal)
     if header is None:
         header = _has_header(text, values, words)
-    names = (
-        text[0].astype(object)
-        if header
-        else np.array([f"column {j + 1}" for j in np.flatnonzero(used)], object)
-    )
+    names = text[0] if header else np.array([f"column {j + 1}" for j in np.flatnonzero(used)], object)
     text, values, words, lines = (part[int(header) :] for part in (text, values, words, lines))
     if not len(text):
         raise ValueError("it has a header but no rows.")
@@ -118,16 +117,15 @@ def interpret(
     return Table(values, samples, features, tuple(notes))
 
 
-def _table_lines(text: np.ndarray, notes: list[str]) -> np.ndarray:
+def _table_lines(text: np.ndarray, filled: np.ndarray, notes: list[str]) -> np.ndarray:
     """The rows that are neither blank, nor a title or a footnote: a little text beside empty cells."""
-    filled = text != ""
     lines = np.flatnonzero(filled.any(axis=1))
     counts, widest = filled[lines].sum(axis=1), filled.sum(axis=1).max()
     first = text[lines, filled[lines].argmax(axis=1)]
     wordy = parse(first, ".")[1] & parse(first, ",")[1]
     short = wordy & (counts <= widest / 2)
     short[short] = np.isnan(parse(text[lines[short]], ".")[0]).all(axis=1)  # with numbers, it is data
-    aside = short | (np.strings.startswith(first, "#") & (counts < widest))
+    aside = short | (np.strings.startswith(first.astype(np.dtypes.StringDType()), "#") & (counts < widest))
     if widest == 2:  # this is also what a header with an empty corner looks like
         aside &= filled[lines, filled[lines].any(axis=0).argmax()]
     start, stop = np.argmin(aside), len(lines) - np.argmin((aside & (counts == 1))[::-1])

@@ -8,7 +8,7 @@ from jax import Array
 
 from ..data import Factor, Matrix, Sum, divide, dot, gram
 from ..data.matrix import PerRow
-from ..data.numerics import epsilon, root
+from ..data.numerics import diagonal_of, epsilon, root
 
 if TYPE_CHECKING:
     from .losses import Divergence
@@ -127,7 +127,7 @@ class Squares(Partial):
             shape = gram(G * root(X.T.row_weights())[None])
             return cls(loss, X, G, size, shape, X.project(G), X.project_weights(G**2))
         exact = gram(G)
-        return cls(loss, X, G, size, exact, X.project(G), jnp.diag(exact)[:, None])
+        return cls(loss, X, G, size, exact, X.project(G), diagonal_of(exact))
 
     def hessian_times(self, F: Factor) -> Factor:
         if self.X.weighted:

@@ -157,6 +157,8 @@ class Half:
     def survey(self, F: Factor) -> tuple[Array, Array]:
         """Each row's loss, and its squared residual: the length of a diagonal Newton step."""
         values, gradient, curvature = self.loss.survey(F)
+        if self.problem.penalties:  # they alone move an entry that the loss does not see
+            curvature = jnp.where(curvature > 0, curvature, curvature.mean(axis=1, keepdims=True))
         curvature = positive(curvature)
         step = self.feasible.step(F, gradient + self.model(F).gradient, curvature)
         return values, (curvature * step * step).sum(axis=0)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, divide
+from ..data.numerics import diagonal_of
 from .feasible import Fixed
 from .partial import Size, SplitPartial, Squares
 from .penalties import L2
@@ -60,7 +61,7 @@ class Summary(NamedTuple):
         problem = Problem.of(jnp.zeros_like(H[:1]), Objective(tuple(terms)), (None, fixed), order)
         half, size = problem.half(H_SIDE, (jnp.ones_like(H[:, :1]), H)), Size(self.mass)
         if isinstance(half.loss, Squares):
-            diagonal = jnp.diag(self.push)[:, None]
+            diagonal = diagonal_of(self.push)
             return replace(
                 half, loss=replace(half.loss, size=size, gram=self.push, cross=self.pull, diagonal=diagonal)
             )

@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..data import Factor, divide, dot
-from ..data.numerics import root
+from ..data.numerics import diagonal_of, root
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
 from ..objectives.terms import Model, Objective
@@ -78,7 +78,7 @@ def _step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> F
 
 def _weighted_step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
     """Sweep an approximation of each row's Hessian, then search along the result exactly."""
-    scale = root(divide(loss.diagonal, jnp.diag(loss.gram)[:, None]))
+    scale = root(divide(loss.diagonal, diagonal_of(loss.gram)))
     couplings = [(loss.gram, scale), *([] if model.gram is None else [(model.gram, None)])]
     gradient = loss.gradient(F)
     cross = scale * dot("kl,ln->kn", loss.gram, scale * F) - gradient
@@ -105,28 +105,31 @@ def _sweep(
 
     curvature, others, eye = diagonal, [], jnp.eye(len(F), dtype=bool)
     for A, S in couplings:
-        curvature += jnp.diag(A)[:, None] * (1 if S is None else S * S)
-        others.append((jnp.where(eye, 0, A), S))
+        curvature += diagonal_of(A) * (1 if S is None else S * S)
+        others.append(jnp.where(eye, 0, A))
     # Each component becomes `max(offset − gain · pull of the others, 0)`. With no curvature the
     # objective is linear: the entry goes to zero if it rises, and is otherwise left as it is.
     gain = half.feasible.mask(divide(1, curvature))
     offset = half.feasible.hold(jnp.where(curvature > 0, cross * gain, jnp.where(cross < 0, 0, F)))
 
-    def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
-        (F, copies), k = carry, _row(order, i)
-        rest: Any = 0
-        for (A, S), copy in zip(others, copies, strict=True):
-            product = dot("l,ln->n", _row(A, k), F if S is None else copy)
-            rest += product if S is None else _row(S, k) * product
-        row = jnp.maximum(_row(offset, k) - _row(gain, k) * rest, 0)
-        copies = [
-            None if S is None else _put(copy, _row(S, k) * row, k)
-            for (_, S), copy in zip(others, copies, strict=True)
-        ]
-        return _put(F, row, k), copies
+    def descend(F: Factor, offset: Factor, gain: Array, *scales: Any) -> Factor:
+        def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
+            (F, copies), k = carry, _row(order, i)
+            rest: Any = 0
+            for A, S, copy in zip(others, scales, copies, strict=True):
+                product = dot("l,ln->n", _row(A, k), F if S is None else copy)
+                rest += product if S is None else _row(S, k) * product
+            row = jnp.maximum(_row(offset, k) - _row(gain, k) * rest, 0)
+            copies = [
+                None if S is None else _put(copy, _row(S, k) * row, k)
+                for S, copy in zip(scales, copies, strict=True)
+            ]
+            return _put(F, row, k), copies
 
-    copies = [None if S is None else S * F for _, S in others]
-    return lax.fori_loop(0, len(order), component, (F, copies))[0]
+        copies = [None if S is None else S * F for S in scales]
+        return lax.fori_loop(0, len(order), component, (F, copies))[0]
+
+    return half.loss.X.by_rows(descend, F, offset, gain, *(S for _, S in couplings))
 
 
 def _row(a: Array, k: Array) -> Array:

@@ -20,7 +20,6 @@ from ..data.matrix import tile_cells
 from ..fit import Fit
 from ..fit.arguments import FACTOR_COPIES
 from ..fit.job import Job
-from ..fit.result import CHECKS
 
 MAX_BATCH = 256
 # Where the first batch pauses. Later ones pause once most members have been seen to finish.
@@ -121,7 +120,7 @@ class Queue:
     def run_batch(self) -> Iterator[tuple[int, Fit]]:
         batch, self.waiting = self.waiting[: self.size], self.waiting[self.size :]
         stride = int(np.quantile(self.finished_at, PAUSE_QUANTILE)) if self.finished_at else FIRST_PAUSE
-        jobs = [job.pausing(next_check(int(job.controls.start.steps) + max(stride, 1))) for _, job in batch]
+        jobs = [job.pausing(max(stride, 1)) for _, job in batch]
         fits = self._run(jobs + [jobs[-1].pausing(0)] * (filled(self.size) - len(jobs)))
         for i, (index, _) in enumerate(batch):
             fit = member(fits, i)
@@ -155,10 +154,6 @@ def _run_batch(structure: Any, axes: tuple[int | None, ...], leaves: list[Any]) 
         specs = tuple(P() if axis is None else P("members") for axis in axes)
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=P("members"), check_vma=False)
     return run(*leaves)
-
-
-def next_check(step: int) -> int:
-    return int(CHECKS[min(int(np.searchsorted(CHECKS, step)), len(CHECKS) - 1)])
 
 
 def run_jobs(jobs: Iterable[tuple[int, Job]], size: int) -> Iterator[tuple[int, Fit]]:

@@ -1,4 +1,4 @@
-"""Online learning: each batch of rows is seen once, and moves `H` (Mairal et al. 2010)."""
+"""Online learning: each batch of rows is seen once, and moves `H`."""
 
 from typing import Any, NamedTuple
 

@@ -12,7 +12,7 @@ from ..data.stored import as_matrix, canonical
 from ..fit import Fit, factorize, transform
 from ..fit.job import Job
 from ..objectives.terms import Objective
-from .batches import next_check, to_host
+from .batches import to_host
 from .sweeps import sweep
 
 REPORT_EVERY = 20
@@ -64,7 +64,7 @@ def fit_once(
     job = Job.of(X, rank, objective, **options).begun()
     with tqdm(unit=" steps", disable=None if progress is None else False) as bar:
         while True:
-            job = job.pausing(next_check(int(job.controls.start.steps) + REPORT_EVERY))
+            job = job.pausing(REPORT_EVERY)
             fit = job.run()
             bar.set_postfix_str(
                 f"objective {fit.value:.6g}, kkt {fit.kkt:.1e} of {job.controls.tol:.1e}", False

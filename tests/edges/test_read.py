@@ -86,6 +86,7 @@ def test_no_header_and_label_columns_are_noted(tmp_path):
         ("Date,NO,NO2\n2020-01-01,1.5,2\n2020-01-02,3,4\n", ["NO", "NO2"]),
         ("Refractive index,Na\n1.5,2\n3,4\n", ["Refractive index", "Na"]),
         ("SampleID,a,b\n10452,1.5,2\n10017,3,4\n", ["a", "b"]),
+        ("well,a,b\n1_1,1.5,2\n2_1,3,4\n", ["a", "b"]),
         ("gene,a,b\nTP53|7157,1.5,2\nx;y|1,3,4\n", ["a", "b"]),
     ],
 )
@@ -174,6 +175,7 @@ def test_cell_ranger_output_has_cells_as_rows(tmp_path):
     for path in (tmp_path, tmp_path / "counts.h5"):
         table = jnmf.io.read(path)
         assert table.X.toarray().tolist() == [[1, 2, 0], [0, 3, 4]]
+        assert jnmf.io.read(tmp_path / "counts.h5", stream=True).X[1:].toarray().tolist() == [[0, 3, 4]]
         assert table.samples.tolist() == cells and table.features.tolist() == [
             "NA",
             "TWIN E2",

@@ -18,6 +18,7 @@ from tests.helpers import (
     factors,
     noisy,
     planted,
+    ring,
     start,
     stored,
     violation,
@@ -220,3 +221,12 @@ def test_a_holdout_on_a_vast_matrix_needs_no_mask():
     expected = (squares + hidden @ (X.data**2 - 2 * X.data * y)) / 2 / (rows.sum(1) @ columns.sum(1))
     assert jnmf.weights.heldout_error(X, fit, test) == close(expected, rel=1e-3)
     assert sum(leaf.nbytes for leaf in jax.tree.leaves((train, test))) < 2e7
+
+
+@pytest.mark.parametrize("loss", ["frobenius", "kl"])
+def test_a_feature_that_only_a_graph_sees_converges_to_its_neighbours(loss):
+    weights = np.ones((30, 20))
+    weights[:, 7] = 0
+    fit = jnmf.factorize(noisy(), RANK, LOSSES[loss](weights) + jnmf.graph(ring(20), 1.0, on="H"))
+    H = np.asarray(fit.H)
+    assert fit.converged and distance(H[:, 7], (H[:, 6] + H[:, 8]) / 2) < 0.3

@@ -186,6 +186,15 @@ def test_a_bad_entry_is_named_by_its_row_and_can_be_missing(form):
     assert distance(found, alone) < 1e-9
 
 
+def test_a_layer_on_a_sharded_batch_stays_data_parallel():
+    layer = jnmf.nn.NMFLayer(20, RANK, key=0)
+
+    def program(rows):
+        return collectives(jax.vmap(layer), jax.device_put(X[:rows], NamedSharding(AUTO, P("rows"))))
+
+    assert program(16) == program(32)
+
+
 def test_what_cannot_be_sharded_is_refused():
     sharded = jnmf.shard(X)
     with pytest.raises(ValueError, match="cannot be sharded here"):
