@@ -19,11 +19,7 @@ def measure(name, X, rank, objective, tol):
         both = jax.value_and_grad(lambda X: (jnmf.factorize(X, rank, objective, **options).W * probe).sum())
         program = jax.jit(both).lower(X).compile()
         seconds, (_, slope) = fastest(lambda: program(X))
-        return (
-            seconds,
-            program.memory_analysis().temp_size_in_bytes,
-            np.asarray(slope, float).ravel(),
-        )
+        return (seconds, program.memory_analysis().temp_size_in_bytes, np.asarray(slope, float).ravel())
 
     fit = jnmf.factorize(X, rank, objective)
     with jax.enable_x64(True):

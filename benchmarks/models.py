@@ -94,10 +94,7 @@ def main(arguments):
     header("case", "peer", "peer s", "jnmf s to its objective", "steps", "ratio")
     faces, ratings = unit(load("cbcl")), load("movielens_small")
     weighted(
-        "cbcl, 30% hidden, rank 49",
-        faces,
-        np.float32(np.random.default_rng(0).random(faces.shape) > 0.3),
-        49,
+        "cbcl, 30% hidden, rank 49", faces, np.float32(np.random.default_rng(0).random(faces.shape) > 0.3), 49
     )
     weighted("movielens, observed, rank 10", ratings, ratings.sign(), 10)
     for site, X, weights in air_quality():
@@ -106,34 +103,15 @@ def main(arguments):
 
     seconds, pair = fastest(lambda: pe_nmf(faces, 49, 0.1, 0.1))
     compare(
-        "PE-NMF, cbcl, rank 49",
-        "NumPy",
-        seconds,
-        faces,
-        49,
-        jnmf.pe_nmf(0.1, 0.1),
-        *pair,
-        normalize=None,
+        "PE-NMF, cbcl, rank 49", "NumPy", seconds, faces, 49, jnmf.pe_nmf(0.1, 0.1), *pair, normalize=None
     )
     objects = load("coil20")
     objects /= np.linalg.norm(objects, axis=1, keepdims=True)
     A = jnmf.graphs.knn(objects, 5).astype(np.float32)
     seconds, pair = fastest(lambda: graph_nmf(objects, 20, A, 100))
     objective = jnmf.frobenius() + jnmf.graph(A, 100, on="W")
-    compare(
-        "graph NMF, coil20, rank 20",
-        "NumPy",
-        seconds,
-        objects,
-        20,
-        objective,
-        *pair,
-        normalize=None,
-    )
-    for name, X, rank in [
-        ("piano_mary", load("piano_mary"), 4),
-        ("jasper", unit(load("jasper") + 1), 4),
-    ]:
+    compare("graph NMF, coil20, rank 20", "NumPy", seconds, objects, 20, objective, *pair, normalize=None)
+    for name, X, rank in [("piano_mary", load("piano_mary"), 4), ("jasper", unit(load("jasper") + 1), 4)]:
         seconds, (W, H, _) = fastest(functools.partial(scikit_learn_fit, X, rank, 0))
         compare(
             f"Itakura-Saito, {name}, rank {rank}",

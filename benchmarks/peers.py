@@ -84,9 +84,7 @@ def rcppml(X, rank, kl):
             X.astype(float).tofile(folder / "X.bin")
         (folder / "fit.R").write_text(RCPPML)
         subprocess.run(
-            ["Rscript", folder / "fit.R", name, *map(str, (*X.shape, rank))],
-            check=True,
-            capture_output=True,
+            ["Rscript", folder / "fit.R", name, *map(str, (*X.shape, rank))], check=True, capture_output=True
         )
         seconds, W, H = np.split(np.fromfile(folder / "result.bin"), [1, 1 + X.shape[0] * rank])
     return seconds[0], W.reshape(-1, rank), H.reshape(rank, -1)

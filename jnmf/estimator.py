@@ -191,9 +191,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         if self.init != "custom":
             if W is not None or H is not None:
                 warnings.warn(
-                    "When init!='custom', provided W or H are ignored.",
-                    RuntimeWarning,
-                    stacklevel=3,
+                    "When init!='custom', provided W or H are ignored.", RuntimeWarning, stacklevel=3
                 )
             random = self.init == "random" or self.restarts > 1
             key = check_random_state(self.random_state).randint(2**31 - 1) if random else None

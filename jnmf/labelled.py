@@ -46,10 +46,7 @@ class Table(NamedTuple):
         if wanted.equals(own):
             return self
         repeated = wanted[wanted.duplicated()].union(own[own.duplicated() & own.isin(wanted)])
-        for names, fault in [
-            (wanted.difference(own), "are absent"),
-            (repeated, "appear more than once"),
-        ]:
+        for names, fault in [(wanted.difference(own), "are absent"), (repeated, "appear more than once")]:
             if len(names):
                 raise ValueError(
                     f"The {what} cannot be matched by name: {len(names)} {fault}: {listed(names)}."
@@ -137,10 +134,7 @@ class Model:
 
 def anndata_table(adata: Any, layer: str | None = None) -> Table:
     """`adata.X`, a layer of it, or its `"raw"`, which must not be negative if another one would do."""
-    choices = [
-        *(name for name in adata.layers if name),
-        *(["raw"] if adata.raw is not None else []),
-    ]
+    choices = [*(name for name in adata.layers if name), *(["raw"] if adata.raw is not None else [])]
     if layer is not None and layer not in choices:
         raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(choices) or 'none'}.")
     source = adata.raw if layer == "raw" and layer not in adata.layers else adata

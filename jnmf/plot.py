@@ -48,12 +48,7 @@ def convergence(fits: Fit | dict[str, Fit]) -> Figure:
 
 
 def components(
-    fit: Any,
-    *,
-    shape: tuple[int, int] | None = None,
-    names: Any = None,
-    x: Any = None,
-    top: int = 10,
+    fit: Any, *, shape: tuple[int, int] | None = None, names: Any = None, x: Any = None, top: int = 10
 ) -> Figure:
     """The rows of `fit.H`: as images of a `shape`, as the `top` features by `names`, or else as
     spectra over `x`."""
@@ -152,8 +147,7 @@ def consensus_matrix(result: Any) -> Figure:
     order = leaves_list(tree)
     figure, (axis,) = _figure(width=5.5, height=4.5)
     figure.colorbar(
-        axis.imshow(matrix[np.ix_(order, order)], cmap="Blues", vmin=0, vmax=1),
-        label="share of runs",
+        axis.imshow(matrix[np.ix_(order, order)], cmap="Blues", vmin=0, vmax=1), label="share of runs"
     )
     axis.set(
         title=f"cophenetic coefficient {result.cophenetic:.3f}",

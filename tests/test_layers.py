@@ -6,14 +6,7 @@ import sys
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent.parent / "jnmf"
-LAYERS = [
-    {"files", "data"},
-    {"objectives"},
-    {"solvers"},
-    {"fit"},
-    {"weights", "graphs"},
-    {"workflows"},
-]
+LAYERS = [{"files", "data"}, {"objectives"}, {"solvers"}, {"fit"}, {"weights", "graphs"}, {"workflows"}]
 
 
 def level(name):
@@ -40,14 +33,7 @@ def loaded_by(code):
 
 def test_the_core_does_not_import_the_edges():
     loaded = loaded_by("import jnmf; jnmf.factorize, jnmf.sweep, jnmf.weights")
-    assert "jax" in loaded and not loaded & {
-        "sklearn",
-        "pandas",
-        "matplotlib",
-        "optax",
-        "click",
-        "jnmf.io",
-    }
+    assert "jax" in loaded and not loaded & {"sklearn", "pandas", "matplotlib", "optax", "click", "jnmf.io"}
 
 
 def test_help_does_not_import_jax():

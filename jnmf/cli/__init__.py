@@ -83,9 +83,7 @@ HOLDOUT = click.option(
     "--holdout", default=0.1, show_default=True, help="The fraction of entries to score on."
 )
 CHECKPOINT = click.option(
-    "--checkpoint",
-    type=click.Path(file_okay=False),
-    help="A folder from which a killed run resumes.",
+    "--checkpoint", type=click.Path(file_okay=False), help="A folder from which a killed run resumes."
 )
 
 

@@ -92,12 +92,7 @@ def rank(task: Task) -> tuple[Any, dict[str, Any]]:
 def consensus(task: Task) -> tuple[Any, dict[str, Any]]:
     a, objective = task.a, task.masked(**task.strengths)
     result = jnmf.consensus(
-        task.table.X,
-        a.rank,
-        objective,
-        resample=a.resample,
-        checkpoint=a.checkpoint,
-        **task.options,
+        task.table.X, a.rank, objective, resample=a.resample, checkpoint=a.checkpoint, **task.options
     )
     say(
         f"Kept {result.kept.sum()} of {a.restarts} runs. The least stability is {result.stability.min():.2f}."

@@ -16,7 +16,7 @@ from .stored import Stored, as_stored, better_dense, canonical
 # A block has this many rows, or fewer if it would have more entries than this.
 BLOCK_ROWS, BLOCK_ENTRIES = 2**14, 2**23
 # A sample is read in this many runs of rows, from all over the data.
-RUNS = 128
+RUNS = 64
 # The sparse layout leaves this much room to spare, since each larger one is compiled anew.
 HEADROOM = 1.2
 

@@ -105,11 +105,7 @@ def _tangents(rule: Rule, inputs: Inputs, pair: Pair, moving: list[Any]) -> tupl
         W, H = polished[W_SIDE], polished[H_SIDE] if rule.sides == SIDES else point[1]
         at = problem.feasible[W_SIDE].enter(W), problem.feasible[H_SIDE].enter(H)
         gradients = tuple(problem.half(side, at).gradient(at[side]) for side in rule.sides)
-        return (
-            at,
-            gradients,
-            problem.X.reduce(*at, problem.loss.entries)[0].sum() + problem.penalty(at),
-        )
+        return (at, gradients, problem.X.reduce(*at, problem.loss.entries)[0].sum() + problem.penalty(at))
 
     # The objective is level in the factors, so its own change needs no solve.
     direct, forces, value = _pushforward(conditions, (inputs, pair[H_SIDE]), moving)
@@ -125,10 +121,7 @@ def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]
     tol = rule.adjoint.tol or (1e-5 if problem.loss.squared else 1e-4)
     size = problem.sizes[W_SIDE]
     if rule.sides != SIDES:
-        pair = (
-            solve_W(problem, objective, pair, tol, rule.adjoint.max_steps, warm=True),
-            pair[H_SIDE],
-        )
+        pair = (solve_W(problem, objective, pair, tol, rule.adjoint.max_steps, warm=True), pair[H_SIDE])
         loss, gain = problem.half(W_SIDE, pair).survey(pair[W_SIDE])
         return (
             pair,

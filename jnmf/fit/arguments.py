@@ -6,14 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..data import Stored, as_stored
-from ..data.checks import (
-    as_real,
-    is_traced,
-    non_negative,
-    read_key,
-    require_memory,
-    whole_number,
-)
+from ..data.checks import as_real, is_traced, non_negative, read_key, require_memory, whole_number
 from ..data.shards import as_sharded
 from ..data.stored import as_matrix, stored_bytes
 from ..objectives.feasible import Fixed
@@ -68,10 +61,7 @@ def read_start(init: Any, key: Any, shapes: Shapes, signature: Any) -> tuple[str
     if isinstance(init, str) and init in STARTS:
         return init, read_key(key) if init == "random" else None
     if isinstance(init, Fit):
-        alike = (init.W.shape, init.H.shape, init.W.dtype) == (
-            *map(shapes.of, (0, 1)),
-            shapes.dtype,
-        )
+        alike = (init.W.shape, init.H.shape, init.W.dtype) == (*map(shapes.of, (0, 1)), shapes.dtype)
         if alike and init.state is not None and init.state.signature == signature:
             return None, init.state
         init = (init.W, init.H)

@@ -92,7 +92,7 @@ class Job(eqx.Module):
 
     def pausing(self, steps: int) -> "Job":
         """A begun job that returns at the first check `steps` or more from here, to be continued."""
-        place = np.searchsorted(CHECKS, int(self.controls.start.steps) + steps)
+        place = int(np.searchsorted(CHECKS, int(self.controls.start.steps) + steps))
         return replace(self, controls=self.controls._replace(pause=CHECKS[min(place, len(CHECKS) - 1)]))
 
 

@@ -65,17 +65,10 @@ def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]
         return V, values, turn, U, moving
 
     blank = (jnp.zeros(shape, X.dtype) for shape in [(width, 1), (width, width), (width, n)])
-    start = (
-        _scatter((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5,
-        *blank,
-        jnp.array(True),
-    )
+    start = (_scatter((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5, *blank, jnp.array(True))
     # A bounded loop, since `Unrolled` differentiates it.
     V, values, turn, U, _ = lax.fori_loop(
-        0,
-        MAX_POWER_STEPS,
-        lambda _, carry: lax.cond(carry[-1], power_step, lambda c: c, carry),
-        start,
+        0, MAX_POWER_STEPS, lambda _, carry: lax.cond(carry[-1], power_step, lambda c: c, carry), start
     )
     return dot("kl,ln->kn", turn[:rank], U), values[:rank], V[:rank]
 

@@ -133,12 +133,7 @@ def _tenx(counts: Any, barcodes: Any, ids: Any, symbols: Any) -> Table:
         )
     symbols = pd.Index(symbols)
     names = symbols.where(~symbols.duplicated(keep=False), symbols + " " + pd.Index(ids))
-    return Table(
-        counts,
-        pd.Index(barcodes).rename(None),
-        names.rename(None),
-        ("cells are the samples",),
-    )
+    return Table(counts, pd.Index(barcodes).rename(None), names.rename(None), ("cells are the samples",))
 
 
 def _tenx_folder(folder: Path) -> Table:

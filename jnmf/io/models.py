@@ -74,10 +74,7 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
             }
         if is_sparse(value):
             csr = as_source(value)
-            return {
-                "csr": [store(part) for part in (csr.data, csr.indices, csr.indptr)],
-                "shape": csr.shape,
-            }
+            return {"csr": [store(part) for part in (csr.data, csr.indices, csr.indptr)], "shape": csr.shape}
         arrays[f"array{len(arrays)}"] = (
             value.gathered() if isinstance(value, ShardedMatrix) else np.asarray(value)
         )

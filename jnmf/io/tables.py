@@ -5,6 +5,7 @@ import gzip
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -56,14 +57,10 @@ def delimited_cells(path: Path, encoding: str) -> tuple[np.ndarray, str]:
 
 
 def interpret(
-    cells: np.ndarray,
-    delimiter: str | None,
-    header: bool | None,
-    labels: int | None,
-    decimal: str | None,
+    cells: np.ndarray, delimiter: str | None, header: bool | None, labels: int | None, decimal: str | None
 ) -> Table:
     absent = np.equal(cells, None)  # type: ignore[call-overload]
-    text = np.frompyfunc(str.strip, 1, 1)(np.where(absent, "", cells))
+    text: Any = np.frompyfunc(str.strip, 1, 1)(np.where(absent, "", cells))
     filled = text != ""
     if not filled.any():
         raise ValueError("it is empty.")

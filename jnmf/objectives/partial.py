@@ -75,10 +75,7 @@ class Partial:
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         """How far the loss at `F + change` lies above its tangent, and the size of the terms."""
         before, (after, steeper) = self.values(F), self._values_and_gradient(F + change)
-        excess, size = (
-            after - before - (gradient * change).sum(axis=0),
-            jnp.abs(before) + self.size.mass,
-        )
+        excess, size = (after - before - (gradient * change).sum(axis=0), jnp.abs(before) + self.size.mass)
         # Values cancel long before gradients do, and a step that short is as good as quadratic.
         short = jnp.abs(excess) < SHORT * epsilon(F) * size
         bent = ((steeper - gradient) * change).sum(axis=0) / 2

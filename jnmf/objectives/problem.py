@@ -36,11 +36,7 @@ class Problem:
 
     @classmethod
     def of(
-        cls,
-        X: Stored,
-        objective: Objective,
-        fixed: tuple[Fixed | None, Fixed | None],
-        order: int | None,
+        cls, X: Stored, objective: Objective, fixed: tuple[Fixed | None, Fixed | None], order: int | None
     ) -> "Problem":
         loss, axes = objective.loss, simplex_axes(objective)
         matrix = loss.data(X)

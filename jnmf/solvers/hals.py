@@ -94,12 +94,7 @@ def _slope_at_zero(model: Model, F: Factor) -> Any:
 
 
 def _sweep(
-    half: Half,
-    F: Factor,
-    order: Array,
-    couplings: list[tuple[Array, Any]],
-    cross: Factor,
-    diagonal: Any,
+    half: Half, F: Factor, order: Array, couplings: list[tuple[Array, Any]], cross: Factor, diagonal: Any
 ) -> Factor:
     """Coordinate descent on `½ Σ (S∘F)ᵀ A (S∘F) + ½ diagonal F² − crossᵀ F`, over couplings `(A, S)`."""
 

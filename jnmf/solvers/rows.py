@@ -51,9 +51,7 @@ def solve_rows(
         restart = pooled((move.slope * (move.F - F)).sum(axis=0)) > 0
         return Progress(move.F, F, momentum.after_step(restart), memory, pooled(move.gain))
 
-    def one_round(
-        carry: tuple[Progress, Array, Array, Array],
-    ) -> tuple[Progress, Array, Array, Array]:
+    def one_round(carry: tuple[Progress, Array, Array, Array]) -> tuple[Progress, Array, Array, Array]:
         before, active, gain, count = carry
         after = lax.fori_loop(0, ROUND, step, before)
         # No residual can fall below the rounding error of the gradient.

@@ -104,12 +104,7 @@ def reweigh(scores: Array, mode: str) -> Array:
 
 
 def from_errors(
-    E: Any,
-    mode: str = "robust",
-    adjacency: Any = None,
-    on: str = "W",
-    sigma: Any = None,
-    epsilon: Any = None,
+    E: Any, mode: str = "robust", adjacency: Any = None, on: str = "W", sigma: Any = None, epsilon: Any = None
 ) -> Array:
     """Weights from the residual `E = X − W @ H`, whose scale is `s = 1.4826 · median|E|`.
 

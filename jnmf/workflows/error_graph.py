@@ -86,10 +86,10 @@ def error_graph_nmf(
         mode: `"robust"` lowers the weight of large errors, `"emphasis"` raises it, and `None`
             turns the weights off.
         weights: Weights to multiply those by, such as `jnmf.weights.observed(X)`.
-        sigma, epsilon: As in `jnmf.graphs.error_graph`.
         rounds: How often to reweigh.
-        key, init: The start, as in `factorize`.
-        tol, max_steps: For the last round, which runs until it converges.
+
+    `sigma` and `epsilon` are those of `jnmf.graphs.error_graph`. `key` and `init` give the start, as in
+    `factorize`, and `tol` and `max_steps` apply to the last round, which runs until it converges.
     """
     X, base, lam = as_matrix(X, "X"), as_weights(weights), scalar(lam, "lam")
     rounds = whole_number(rounds, "rounds", 1)
@@ -97,14 +97,7 @@ def error_graph_nmf(
         reweigh(np.zeros(()), mode)  # type: ignore[arg-type]
     stored = prepare(X)
     first = factorize(
-        stored,
-        rank,
-        frobenius(base),
-        solver=WARM_UP,
-        init=init,
-        key=key,
-        tol=0,
-        max_steps=WARM_UP_STEPS,
+        stored, rank, frobenius(base), solver=WARM_UP, init=init, key=key, tol=0, max_steps=WARM_UP_STEPS
     )
     if (
         base is not None
@@ -158,13 +151,7 @@ def _rounds(setting: Setting, pair: tuple[Array, Array], rounds: int, mode: str 
     def refit(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         objective = _read_residual(setting, pair, mode)[0]
         fit = factorize(
-            setting.X,
-            len(pair[1]),
-            objective,
-            solver=SOLVER,
-            init=pair,
-            tol=0,
-            max_steps=STEPS_PER_ROUND,
+            setting.X, len(pair[1]), objective, solver=SOLVER, init=pair, tol=0, max_steps=STEPS_PER_ROUND
         )
         return fit.W, fit.H
 
@@ -200,12 +187,7 @@ def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None
             if side == H_SIDE:  # rows of H have unit length, so this term needs the data's units
                 strength *= (W * W).sum() / len(H)
             objective += Objective((Graph((side,), strength, graph, True),))
-    return (
-        objective,
-        weights,
-        *edges,
-        with_values(known, scores),
-    )
+    return (objective, weights, *edges, with_values(known, scores))
 
 
 def _times(setting: Setting, known: Stored, given: Array, factors: Array) -> Any:

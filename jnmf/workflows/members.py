@@ -113,11 +113,7 @@ def _build(make: Callable[..., Objective], design: Design, shapes: Shapes) -> li
 
 
 def _traced(
-    make: Any,
-    floats: dict[str, float],
-    rest: dict[str, Any],
-    shapes: Shapes,
-    programs: dict[Any, Any],
+    make: Any, floats: dict[str, float], rest: dict[str, Any], shapes: Shapes, programs: dict[Any, Any]
 ) -> Any:
     """A function that closes over a number is a new program for each value, unless that is traced."""
     label = tuple(map(id, rest.values()))
@@ -218,11 +214,7 @@ def run_function(
     design: Design, members: list[Member], todo: set[int], fit: Callable[..., Fit], weights: Any
 ) -> Iterator[tuple[int, Fit]]:
     def kind(m: Member) -> Any:
-        return (
-            m.rank,
-            m.start > 0,
-            *map(id, design.split(m.point)[1].values()),
-        )
+        return (m.rank, m.start > 0, *map(id, design.split(m.point)[1].values()))
 
     # Such a function cannot be paused, so a batch lasts as long as its slowest member.
     extra = 4 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
@@ -235,10 +227,7 @@ def run_function(
             continue
         for batch in (waiting[i : i + size] for i in range(0, len(waiting), size)):
             full = batch + batch[-1:] * (batches.filled(size) - len(batch))
-            floats = jax.tree.map(
-                lambda *v: np.array(v),
-                *(design.split(m.point)[0] for m in full),
-            )
+            floats = jax.tree.map(lambda *v: np.array(v), *(design.split(m.point)[0] for m in full))
             keys = jax.vmap(_fold, (None, 0))(design.key, np.array([m.start for m in full]))
 
             def one(key: Any, floats: Any, m: Member = batch[0]) -> Fit:

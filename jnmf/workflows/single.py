@@ -44,12 +44,7 @@ def with_missing(X: Any, objective: Objective) -> Objective:
 
 
 def fit_once(
-    X: Any,
-    rank: int,
-    objective: Objective,
-    restarts: int = 1,
-    progress: bool | None = False,
-    **options: Any,
+    X: Any, rank: int, objective: Objective, restarts: int = 1, progress: bool | None = False, **options: Any
 ) -> Fit:
     """The best of `restarts` fits, as NumPy arrays. `progress=None` shows a bar on a terminal."""
     X = as_matrix(X, "X")

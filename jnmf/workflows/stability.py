@@ -36,10 +36,7 @@ class Alignment(NamedTuple):
         runs, rank, _ = self.components.shape
         mean_cosine = np.einsum("rkm,lm->rkl", self.components, self.components.mean(axis=0))
         own = (np.einsum("rkk->rk", mean_cosine) * runs - (self.components**2).sum(axis=2)) / max(runs - 1, 1)
-        within, between = (
-            1 - own,
-            1 - np.where(np.eye(rank, dtype=bool), 0, mean_cosine).max(axis=2),
-        )
+        within, between = (1 - own, 1 - np.where(np.eye(rank, dtype=bool), 0, mean_cosine).max(axis=2))
         return ((between - within) / np.maximum(np.maximum(within, between), 1e-12)).mean(axis=0)
 
 
@@ -209,8 +206,7 @@ def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None
             return X, replace(base, rows=put(counts if base.rows is None else counts * base.rows))
         means = np.asarray(values_of(X))
         drawn = put(
-            rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype),
-            ours=True,
+            rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype), ours=True
         )
         return with_values(X, drawn), weights
 

@@ -56,7 +56,8 @@ def factorize_stream(
         checkpoint: A folder to which the run is saved, after each pass and every minute, so that
             the same call resumes.
         progress: Whether to show a bar. The default is to do so on a terminal.
-        key, normalize, fixed, tol, allow_negative: As in `factorize`.
+
+    The other arguments are those of `factorize`.
     """
     from tqdm import tqdm
 

@@ -19,15 +19,7 @@ from ..objectives.terms import Objective
 from ..weights import heldout_error
 from ..weights import holdout as split
 from .checkpoints import Checkpoint, fingerprint
-from .members import (
-    Design,
-    Member,
-    Vary,
-    call_fit,
-    objectives_by_rank,
-    run_function,
-    run_objectives,
-)
+from .members import Design, Member, Vary, call_fit, objectives_by_rank, run_function, run_objectives
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,10 +51,7 @@ class Sweep:
         table = pd.DataFrame(
             [self._design.points[m.point] for m in self._members], index=range(len(self.fits))
         )
-        table["rank"], table["start"] = (
-            [m.rank for m in self._members],
-            [m.start for m in self._members],
-        )
+        table["rank"], table["start"] = ([m.rank for m in self._members], [m.start for m in self._members])
         table["objective"], table["loss"] = (
             [float(f.value) for f in self.fits],
             [float(f.loss) for f in self.fits],

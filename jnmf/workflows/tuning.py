@@ -73,12 +73,7 @@ def tune(
     def log_error(logs: Any, X: Any, test: Any, pair: Any) -> tuple[Array, Any]:
         objective = make_objective(**jax.tree.map(jnp.exp, logs))
         fit = factorize(
-            X,
-            rank,
-            objective.with_weights(weights(objective)[0]),
-            init=pair,
-            adjoint=adjoint,
-            **options,
+            X, rank, objective.with_weights(weights(objective)[0]), init=pair, adjoint=adjoint, **options
         )
         return jnp.log(heldout_error(X, fit, test, first)), (fit.W, fit.H)
 

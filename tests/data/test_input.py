@@ -17,8 +17,7 @@ def spoiled(value):
 
 
 @pytest.mark.parametrize(
-    "storage",
-    [np.asarray, scipy.sparse.coo_array, lambda X: jnmf.prepare(scipy.sparse.csr_array(X))],
+    "storage", [np.asarray, scipy.sparse.coo_array, lambda X: jnmf.prepare(scipy.sparse.csr_array(X))]
 )
 @pytest.mark.parametrize(
     ("value", "message"),
@@ -46,10 +45,7 @@ def test_a_bad_entry_is_named_with_its_place_and_a_remedy(storage, value, messag
         ({"X": [["a", "b"]]}, "real numbers"),
         ({"X": [[1, 2], [3]]}, "only numbers"),
         ({"X": pd.DataFrame({"name": ["a", "b"], "x": [1, 2]})}, "only numbers"),
-        (
-            {"X": pd.DataFrame({"x": pd.array([1, None], "Int64"), "y": [1.0, 2.0]})},
-            r"X\[1, 0\] is NaN",
-        ),
+        ({"X": pd.DataFrame({"x": pd.array([1, None], "Int64"), "y": [1.0, 2.0]})}, r"X\[1, 0\] is NaN"),
         ({"X": np.ma.masked_greater(X, 1)}, "NaN"),
         ({"X": X * 1e25}, "Rescale"),
         ({"X": X * 1e-25}, "Rescale"),

@@ -55,12 +55,7 @@ def test_every_sum_equals_numpy_in_both_orientations(x64, monkeypatch, storage, 
         found, (X, X.T), (W @ H, H.T @ W.T), (weights, weights.T), (H, W.T), strict=True
     ):
         expected = [G @ (w * terms).T for terms in (np.sqrt(x + y), x / y, 2 * y - x)]
-        expected += [
-            (w * (x - y) ** 2).sum(axis=1),
-            G @ (w * x).T,
-            G @ w.T,
-            (w * np.cos(x)).sum(axis=1),
-        ]
+        expected += [(w * (x - y) ** 2).sum(axis=1), G @ (w * x).T, G @ w.T, (w * np.cos(x)).sum(axis=1)]
         for result, value in zip(results, expected, strict=True):
             np.testing.assert_allclose(result, value, rtol=1e-10, atol=1e-10)
 

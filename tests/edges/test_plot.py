@@ -34,9 +34,7 @@ def test_pictures_of_a_fit_show_its_numbers():
     assert top == rf"\${H[0].argmax()}^\$"
     errors = X - fit.W @ H
     np.testing.assert_allclose(
-        drawn(plot.error_map(scipy.sparse.coo_array(X), fit))[0].images[0].get_array(),
-        errors,
-        atol=1e-5,
+        drawn(plot.error_map(scipy.sparse.coo_array(X), fit))[0].images[0].get_array(), errors, atol=1e-5
     )
     np.testing.assert_allclose(
         drawn(plot.error_map(X, fit, shape=(4, 5), samples=[3]))[2].images[0].get_array().ravel(),

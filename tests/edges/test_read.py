@@ -72,11 +72,7 @@ def test_no_header_and_label_columns_are_noted(tmp_path):
     table = read(tmp_path, "Date,x,site,y\n01.02.2024,1,north,2\n02.02.2024,3,south,4\n")
     assert table.X.tolist() == [[1, 2], [3, 4]] and table.samples[1] == "02.02.2024 south"
     assert table.notes == ("rows are labelled by 'Date', 'site'",)
-    assert read(tmp_path, "400,410,420\n3,1,2\n", header=True).features.tolist() == [
-        "400",
-        "410",
-        "420",
-    ]
+    assert read(tmp_path, "400,410,420\n3,1,2\n", header=True).features.tolist() == ["400", "410", "420"]
 
 
 @pytest.mark.parametrize(
@@ -176,11 +172,7 @@ def test_cell_ranger_output_has_cells_as_rows(tmp_path):
         table = jnmf.io.read(path)
         assert table.X.toarray().tolist() == [[1, 2, 0], [0, 3, 4]]
         assert jnmf.io.read(tmp_path / "counts.h5", stream=True).X[1:].toarray().tolist() == [[0, 3, 4]]
-        assert table.samples.tolist() == cells and table.features.tolist() == [
-            "NA",
-            "TWIN E2",
-            "TWIN E3",
-        ]
+        assert table.samples.tolist() == cells and table.features.tolist() == ["NA", "TWIN E2", "TWIN E3"]
 
 
 @pytest.mark.parametrize(

@@ -8,19 +8,7 @@ from scipy.optimize import nnls
 import jnmf
 from jnmf.data import bind
 from jnmf.fit.starts import leading_svd
-from tests.helpers import (
-    RANK,
-    SHAPE,
-    close,
-    distance,
-    factors,
-    matched,
-    noisy,
-    planted,
-    ring,
-    start,
-    stored,
-)
+from tests.helpers import RANK, SHAPE, close, distance, factors, matched, noisy, planted, ring, start, stored
 
 X = noisy()
 

@@ -75,10 +75,7 @@ MODELS = {
         [RNG.normal(size=(64, 2)), 2.0],
     ),
     "simplex": (lambda s: jnmf.frobenius() + jnmf.simplex("W") + jnmf.l2(s, "H"), [0.5]),
-    "beta": (
-        lambda beta, s: jnmf.beta_divergence(beta) + jnmf.l2(s, "W") + jnmf.l2(0.1, "H"),
-        [2.5, 0.1],
-    ),
+    "beta": (lambda beta, s: jnmf.beta_divergence(beta) + jnmf.l2(s, "W") + jnmf.l2(0.1, "H"), [2.5, 0.1]),
 }
 
 
@@ -172,8 +169,7 @@ def test_default_float32_gradients_on_faces(real):
 
 
 @pytest.mark.parametrize(
-    "solver",
-    [jnmf.ALS(), jnmf.MultiplicativeUpdates(False), jnmf.ProjectedGradient(optax.adam(0.01))],
+    "solver", [jnmf.ALS(), jnmf.MultiplicativeUpdates(False), jnmf.ProjectedGradient(optax.adam(0.01))]
 )
 def test_every_solver_gives_the_same_gradient(solver):
     def slope(solver):
@@ -244,11 +240,7 @@ def test_gradients_stay_finite_and_moderate_on_hard_inputs(loss):
     X, ones = noisy(), np.ones((30, 20), np.float32)
     gappy, hidden = X.copy(), np.random.default_rng(0).random(X.shape) < 0.2
     gappy[5], gappy[:, 7] = 0, 0
-    exact, positive, rank_one = (
-        np.matmul(*planted()),
-        np.matmul(*start()),
-        np.matmul(*start(rank=1)),
-    )
+    exact, positive, rank_one = (np.matmul(*planted()), np.matmul(*start()), np.matmul(*start(rank=1)))
     typical = np.linalg.norm(gradient(X, 0.0, ones)[0])
     for data in (exact, positive, rank_one, gappy, 0 * X, X * 1e-12, X * 1e12, exact * 1e-12):
         by_X, by_strength = gradient(np.float32(data), 0.0, ones)

@@ -41,11 +41,7 @@ RNG = np.random.default_rng(0)
 def run(case, X, rank=RANK, penalty=0, weights=None, **options):
     loss, solver, storage = CASES[case]
     return jnmf.factorize(
-        stored(np.float32(X), storage),
-        rank,
-        penalty + LOSSES[loss](weights),
-        solver=solver,
-        **options,
+        stored(np.float32(X), storage), rank, penalty + LOSSES[loss](weights), solver=solver, **options
     )
 
 
@@ -149,8 +145,7 @@ def test_degenerate_shapes_give_finite_close_fits(case, X, rank):
 
 @pytest.mark.parametrize("storage", ["dense", "sparse"])
 @pytest.mark.parametrize(
-    "solver",
-    [jnmf.MultiplicativeUpdates(), jnmf.MultiplicativeUpdates(False), jnmf.ProjectedGradient()],
+    "solver", [jnmf.MultiplicativeUpdates(), jnmf.MultiplicativeUpdates(False), jnmf.ProjectedGradient()]
 )
 def test_diagonal_blocks_under_kl_from_a_start_with_zeros(solver, storage):
     W, H = np.kron(np.eye(2), np.ones((3, 1))), np.kron(np.eye(2), [[1.0, 2, 3]])

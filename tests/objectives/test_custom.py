@@ -11,14 +11,8 @@ L = laplacian(ring(30)).astype(np.float32)
 
 TWINS = {
     "l1": (jnmf.l1(0.2, "W"), jnmf.penalty(jnp.sum, 0.2, "W")),
-    "overlap": (
-        jnmf.overlap(1, "H"),
-        jnmf.penalty(lambda H: (H.sum(0) ** 2).sum() - (H**2).sum(), 0.5, "H"),
-    ),
-    "graph": (
-        jnmf.graph(ring(30), 0.3, "W"),
-        jnmf.penalty(lambda W: (W * (L @ W)).sum(), 0.15, "W"),
-    ),
+    "overlap": (jnmf.overlap(1, "H"), jnmf.penalty(lambda H: (H.sum(0) ** 2).sum() - (H**2).sum(), 0.5, "H")),
+    "graph": (jnmf.graph(ring(30), 0.3, "W"), jnmf.penalty(lambda W: (W * (L @ W)).sum(), 0.15, "W")),
 }
 
 

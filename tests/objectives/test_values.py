@@ -90,10 +90,7 @@ def test_kl_stays_finite_at_vanishing_entries_and_predictions(storage):
         (lambda: jnmf.graph(np.ones(SHAPE), 1, "W"), "square"),
         (lambda: jnmf.graph(ring(30), 1, "H"), "20 features"),
         (lambda: jnmf.penalty(lambda H: H.sum(axis=0), on="H"), r"one number.*\(20,\)"),
-        (
-            lambda: jnmf.penalty(lambda W: jnp.log(-1 - W).sum(), on="W"),
-            "NaN or infinite at the start",
-        ),
+        (lambda: jnmf.penalty(lambda W: jnp.log(-1 - W).sum(), on="W"), "NaN or infinite at the start"),
     ],
 )
 def test_bad_penalties_are_refused(build, message):

@@ -47,11 +47,7 @@ PENALTIES = {
     "l1 on H": (lambda: jnmf.l1(0.2, "H"), lambda W, H: (0, 0.2), "unit"),
     "elastic": (lambda: jnmf.l2(0.1, "W") + jnmf.l1(0.1, "H"), lambda W, H: (0.1 * W, 0.1), None),
     "overlap": (lambda: jnmf.overlap(0.5, "H"), lambda W, H: (0, 0.5 * (H.sum(0) - H)), "unit"),
-    "sparsity": (
-        lambda: jnmf.kl_sparsity(2, "W", target=0.3),
-        lambda W, H: (sparsity(W), 0),
-        "unit",
-    ),
+    "sparsity": (lambda: jnmf.kl_sparsity(2, "W", target=0.3), lambda W, H: (sparsity(W), 0), "unit"),
     "graphs": (
         lambda: jnmf.graph(ring(30), 0.05, "W") + jnmf.graph(ring(20), 0.5, "H"),
         lambda W, H: (0.05 * LW @ W, 0.5 * H @ LH),
@@ -62,11 +58,7 @@ PENALTIES = {
         lambda W, H: (0.1 / (1 + W), 0),
         "unit",
     ),
-    "simplex H": (
-        lambda: jnmf.simplex("H") + jnmf.l2(0.003, "W"),
-        lambda W, H: (0.003 * W, 0),
-        "H",
-    ),
+    "simplex H": (lambda: jnmf.simplex("H") + jnmf.l2(0.003, "W"), lambda W, H: (0.003 * W, 0), "H"),
     "simplex W": (lambda: jnmf.simplex("W") + jnmf.l2(0.05, "H"), lambda W, H: (0, 0.05 * H), "W"),
     "simplex both": (lambda: jnmf.simplex("W") + jnmf.simplex("H"), lambda W, H: (0, 0), "WH"),
 }
@@ -125,8 +117,7 @@ def test_fits_end_at_a_kuhn_tucker_point(x64, solver, loss, penalty, storage, we
 
 
 @pytest.mark.parametrize(
-    ("solver", "loss", "penalty"),
-    [c for c in itertools.product(SOLVERS, LOSSES, PENALTIES) if not takes(*c)],
+    ("solver", "loss", "penalty"), [c for c in itertools.product(SOLVERS, LOSSES, PENALTIES) if not takes(*c)]
 )
 def test_a_pair_that_cannot_work_is_refused_and_names_one_that_can(solver, loss, penalty):
     objective = PENALTIES[penalty][0]() + LOSSES[loss]()
@@ -154,13 +145,7 @@ def test_unaccelerated_solvers_never_raise_the_objective(x64, solver, loss, pena
     fit, values = start(), []
     for _ in range(40):
         fit = jnmf.factorize(
-            X,
-            RANK,
-            objective,
-            solver=SOLVERS[solver](accelerate=False),
-            init=fit,
-            tol=0,
-            max_steps=1,
+            X, RANK, objective, solver=SOLVERS[solver](accelerate=False), init=fit, tol=0, max_steps=1
         )
         W, H = fit.state.walk.pair  # the latest iterate, and not the best one that a fit returns
         values.append(float(objective(X, W.T, H)))
@@ -177,12 +162,7 @@ def test_accelerated_solvers_never_return_worse_than_their_start(solver):
         for steps, tol in [(2, 0), (7, 0), (13, 0.01), (3, 0), (40, 0.01), (1, 0.1)]:
             before = jnmf.frobenius()(X, *pair)
             fit = jnmf.factorize(
-                X,
-                RANK,
-                solver=SOLVERS[solver](accelerate=True),
-                init=pair,
-                tol=tol,
-                max_steps=steps,
+                X, RANK, solver=SOLVERS[solver](accelerate=True), init=pair, tol=tol, max_steps=steps
             )
             assert fit.value <= before + 1e-6 * (X**2).sum()
             pair = fit.W, fit.H
@@ -228,8 +208,7 @@ def test_any_optax_optimiser_reaches_the_minimum(optimizer, objective):
 
 
 @pytest.mark.parametrize(
-    ("solver", "loss"),
-    [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "kl")],
+    ("solver", "loss"), [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "kl")]
 )
 def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
     X, strengths = noisy(dtype=float), np.array([0.0, 0.02, 0.2])

@@ -47,14 +47,7 @@ def assert_steps_equal(data, objective, update, rtol):
     for steps in range(1, 13):
         expected = update(*expected)
         fit = jnmf.factorize(
-            data,
-            RANK,
-            objective,
-            solver=plain,
-            init=start(),
-            normalize=None,
-            tol=0,
-            max_steps=steps,
+            data, RANK, objective, solver=plain, init=start(), normalize=None, tol=0, max_steps=steps
         )
         np.testing.assert_allclose(fit.W, expected[0], rtol=rtol, atol=1e-14)
         np.testing.assert_allclose(fit.H, expected[1], rtol=rtol, atol=1e-14)
@@ -92,14 +85,7 @@ def test_als_half_steps_equal_nnls(x64, weights):
     H = solve(X.T, W.T, root.T).T
     assert (W == 0).any() and (H == 0).any()
     fit = jnmf.factorize(
-        X,
-        RANK,
-        jnmf.frobenius(weights),
-        solver=jnmf.ALS(),
-        init=start(),
-        normalize=None,
-        tol=0,
-        max_steps=1,
+        X, RANK, jnmf.frobenius(weights), solver=jnmf.ALS(), init=start(), normalize=None, tol=0, max_steps=1
     )
     np.testing.assert_allclose(fit.W, W, atol=1e-7)
     np.testing.assert_allclose(fit.H, H, atol=1e-7)

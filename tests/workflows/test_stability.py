@@ -15,11 +15,7 @@ COUNTS = np.random.default_rng(0).poisson(60 * W @ H)
 
 @pytest.mark.parametrize(
     ("resample", "storage"),
-    [
-        (None, np.asarray),
-        ("rows", np.asarray),
-        ("counts", lambda X: jnmf.prepare(scipy.sparse.csr_array(X))),
-    ],
+    [(None, np.asarray), ("rows", np.asarray), ("counts", lambda X: jnmf.prepare(scipy.sparse.csr_array(X)))],
 )
 def test_consensus_recovers_planted_components(resample, storage):
     result = jnmf.consensus(storage(COUNTS), RANK, jnmf.kl(), restarts=8, resample=resample)

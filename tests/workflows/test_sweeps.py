@@ -33,12 +33,7 @@ def test_each_member_equals_its_solo_fit_and_new_values_do_not_compile(x64, engi
     result = jnmf.sweep(X, [2, 3], jnmf.pe_nmf, GRID, restarts=2)
     compilations.clear()
     jnmf.sweep(
-        2 * X,
-        [3, 1],
-        jnmf.pe_nmf,
-        {"alpha": [0.1, 0.3], "beta": [1, 2]},
-        restarts=2,
-        key=jax.random.key(0),
+        2 * X, [3, 1], jnmf.pe_nmf, {"alpha": [0.1, 0.3], "beta": [1, 2]}, restarts=2, key=jax.random.key(0)
     )
     assert not compilations
     table = result.table()
@@ -113,13 +108,7 @@ def test_any_argument_can_be_swept_and_closures_share_a_program(engine, compilat
 def test_a_function_is_swept_in_place_of_an_objective(engine):
     options = {"neighbours": jnmf.graphs.knn(X, 3), "rounds": 3}
     result = jnmf.sweep(
-        X,
-        RANK,
-        fit=jnmf.error_graph_nmf,
-        grid={"lam": [0.01, 30.0]},
-        restarts=2,
-        holdout=0.1,
-        **options,
+        X, RANK, fit=jnmf.error_graph_nmf, grid={"lam": [0.01, 30.0]}, restarts=2, holdout=0.1, **options
     )
     assert result.best_params["lam"] == 0.01 and result.best.outliers.shape == X.shape
     assert result.table().objective.nunique() == 4
@@ -150,13 +139,7 @@ def test_a_killed_sweep_resumes_to_the_same_result(engine, tmp_path, monkeypatch
     assert sorted(i for i in saved if i is not None) == list(range(16))
     assert resumed.table().equals(whole.table())
     np.testing.assert_array_equal(resumed.fits[-1].W, whole.fits[-1].W)
-    for changed in (
-        {"data": X + 1},
-        {"key": 1},
-        {"tol": 0.1},
-        {"solver": jnmf.ALS()},
-        {"holdout": 0.1},
-    ):
+    for changed in ({"data": X + 1}, {"key": 1}, {"tol": 0.1}, {"solver": jnmf.ALS()}, {"holdout": 0.1}):
         with pytest.raises(ValueError, match="different sweep"):
             run(checkpoint=tmp_path, **changed)
 
