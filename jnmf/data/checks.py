@@ -22,19 +22,24 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def on_cpu(device: Any = None) -> bool:
+    device = device or jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return getattr(device, "platform", device) == "cpu"
 
 
 def put(array: np.ndarray, ours: bool = False, device: Any = None) -> Array:
     """A concrete device array, even under `jit`. A caller's array is copied, as it may change."""
+    # On a CPU, JAX may adopt a buffer even when it is told not to. NumPy also copies faster.
+    if not ours and array.flags.c_contiguous and on_cpu(device):
+        array = _copied(array, array.dtype)
     with jax.ensure_compile_time_eval():
-        placed = jax.device_put(array, device).block_until_ready()
-    # On a CPU, JAX adopts a well-aligned buffer even when it is told not to.
-    adopted = (
-        not ours and isinstance(view := readable(placed), np.ndarray) and np.may_share_memory(view, array)
-    )
-    return put(array.copy(), True, device) if adopted else placed
+        return jax.device_put(array, device).block_until_ready()
+
+
+def _copied(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    copy = aligned(array.shape, dtype)
+    np.copyto(copy, array, "unsafe")
+    return copy
 
 
 def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
@@ -47,11 +52,8 @@ def aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
 def narrowed(array: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """`array` in `dtype`. What overflows is reported later, with its position."""
     with np.errstate(over="ignore"):
-        if array.dtype == dtype or not array.flags.c_contiguous:
-            cast = np.asarray(array, dtype)
-        else:
-            cast = aligned(array.shape, dtype)
-            np.copyto(cast, array, "unsafe")
+        direct = array.dtype != dtype and array.flags.c_contiguous
+        cast = _copied(array, dtype) if direct else np.asarray(array, dtype)
     if array.dtype.itemsize > dtype.itemsize and not cast.any() and array.any():
         raise ValueError(
             f"Every entry is too small for {dtype}: the largest is {array.max():.1e}. Rescale the "
