@@ -158,6 +158,11 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
                 np.eye(len(H), dtype=H.dtype), self.objective_
             )
             objective = self._objective((learnt.rows + X.shape[0], X.shape[1]))
+            same_loss = type(objective.loss) is type(self.objective_.loss)
+            if not same_loss or self.n_components not in (None, "auto", len(H)):
+                raise ValueError(
+                    "The loss and n_components cannot change between batches. Call fit to start anew."
+                )
             normalize = None if self.objective is None else "auto"
             self.components_, self._learnt = _worded_as_scikit_learn(
                 learn, X, H, learnt, objective, normalize

@@ -112,7 +112,7 @@ def _factorize(name: str, a: SimpleNamespace, table: Table, weights: Any, result
     if found.status not in (jnmf.Status.CONVERGED, jnmf.Status.MAX_STEPS):
         raise ValueError(f"The fit failed as {found.status.name}. Rescale the data, or try another loss.")
     ending = "Converged after" if found.converged else "Warning: not converged after (see --max-steps)"
-    say(f"{ending} {found.steps} {'passes' if a.stream else 'steps'}, at a loss of {found.loss:.6g}.")
+    say(f"{ending} {found.steps} {'pass(es)' if a.stream else 'steps'}, at a loss of {found.loss:.6g}.")
     if found.dead.any():
         say(f"Warning: {found.dead.sum()} components are zero. A lower rank would do.")
     model = jnmf.Model(found, task.build(**strengths), table.samples, table.features)

@@ -41,6 +41,13 @@ def bind(X: Stored, weights: Weights | None = None) -> Matrix:
 def _sharded(X: ShardedMatrix, weights: Weights | None) -> Sharded:
     split, specs = X.split, None
     if weights is not None:
+        if isinstance(weights.entries, SparseMatrix):
+            if isinstance(X.parts, SparseMatrix):
+                raise ValueError(
+                    "For a sharded sparse X, pass traced sparse weights through jnmf.shard first."
+                )
+            entries = weights.entries.todense(0 if weights.background is None else weights.background)
+            weights = replace(weights, entries=split.padded(entries, 0), background=None)
         rows = weights.rows
         if rows is None and split.padding:
             rows = jnp.ones((1 if weights.columns is None else len(weights.columns), split.rows), X.dtype)

@@ -15,8 +15,6 @@ from .stored import Stored, as_stored, better_dense, canonical
 
 # A block has this many rows, or fewer if it would have more entries than this.
 BLOCK_ROWS, BLOCK_ENTRIES = 2**14, 2**23
-# A sample is read in this many runs of rows, from all over the data.
-RUNS = 64
 # The sparse layout leaves this much room to spare, since each larger one is compiled anew.
 HEADROOM = 1.2
 
@@ -59,7 +57,7 @@ class Blocks:
     """Data that can be sliced, or iterated over again and again in pieces of any size."""
 
     def __init__(self, X: Any, size: int | None) -> None:
-        self.sliced = hasattr(X, "shape")
+        self.sliced = hasattr(X, "shape") or hasattr(X, "X")
         if not self.sliced and (
             isinstance(X, str | Iterator) or not (callable(X) or isinstance(X, Iterable))
         ):
@@ -69,67 +67,71 @@ class Blocks:
                 'np.load(path, mmap_mode="r").'
             )
         self.source = as_source(X) if self.sliced else X
-        self.rows: Any = self.source.shape[0] if self.sliced else None
-        first = read_rows(self.source, 0, 64) if self.sliced else next(self._pieces(), None)
+        self.rows = 0  # until `sample` has counted them
+        first = self.source if self.sliced else next(self._pieces(), None)
         if first is None:
             raise ValueError("X gave no rows. It must give the same rows each time that it is iterated over.")
+        first = read_rows(first, 0, 64)
         self.dtype, self.features = float_type(first.dtype), first.shape[1]
         entries = first.nnz / first.shape[0] if scipy.sparse.issparse(first) else self.features
         self.size = size or int(np.clip(BLOCK_ENTRIES // max(entries, 1), 1, BLOCK_ROWS))
 
-    def sample(self, size: int) -> Any:
-        """About `size` rows from all over the data, which may be sorted. It also counts the rows."""
-        sample = self._spaced(size) if self.sliced else self._drawn(size)
-        self.size = -(-self.rows // -(-self.rows // self.size))  # so that the last is not mostly empty
-        return sample
-
-    def _spaced(self, size: int) -> Any:
-        runs = min(RUNS, size) if size < self.rows else 1
-        length, starts = min(size // runs, self.rows), np.arange(runs) * self.rows // runs
-        return _stacked([self._own(read_rows(self.source, i, i + length)) for i in starts.tolist()])
-
-    def _drawn(self, size: int) -> Any:
+    def sample(self, size: int) -> tuple[Any, float]:
+        """Read everything once, for `size` random rows that are not empty, and their share of those."""
         kept: list[Any] = []
-        rng, tickets, self.rows = np.random.default_rng(0), np.empty(0), 0
-        for piece in self._cut(self._pieces()):
-            self.rows += piece.shape[0]
-            tickets = np.append(tickets, rng.random(piece.shape[0]))
-            winners = np.sort(np.argsort(tickets)[:size])
-            kept, tickets = [_stacked([*kept, piece])[winners]], tickets[winners]
-        return kept[0]
+        rng, tickets, bar, rows, used = np.random.default_rng(0), np.empty(0), 1.0, 0, 0
+
+        def winners() -> tuple[list[Any], np.ndarray]:
+            chosen = np.sort(np.argsort(tickets)[:size])
+            return [_stacked(kept)[chosen]], tickets[chosen]
+
+        for block in self._all():
+            filled = (
+                np.diff(block.indptr) > 0 if scipy.sparse.issparse(block) else np.asarray(block).any(axis=1)
+            )
+            filled[0] |= not rows  # so that there is a sample
+            drawn = rng.random(len(filled))
+            entered = np.flatnonzero(filled & (drawn < bar))
+            kept, tickets = [*kept, block[entered]], np.append(tickets, drawn[entered])
+            rows, used = rows + len(filled), used + int(filled.sum())
+            if len(tickets) > 2 * size:
+                kept, tickets = winners()
+                bar = tickets.max()
+        self.rows, self.size = rows, -(-rows // -(-rows // self.size))  # so that the last is not mostly empty
+        return winners()[0][0], min(size / used, 1)
+
+    def _all(self, first: int = 0) -> Iterator[Any]:
+        if not self.sliced:
+            yield from itertools.islice(self._cut(self._pieces()), first, None)
+            return
+        for start in range(first * self.size, self.source.shape[0], self.size):
+            yield read_rows(self.source, start, start + self.size)
+            release(self.source)
 
     def __call__(self, first: int = 0) -> Iterator[tuple[int, Any]]:
         """Each block from number `first` on, with the number of its first row."""
-        if self.sliced:
-            for start in range(first * self.size, self.rows, self.size):
-                yield start, read_rows(self.source, start, start + self.size)
-                release(self.source)
-            return
-        seen = 0
-        for index, block in enumerate(self._cut(self._pieces())):
-            seen += block.shape[0]
-            if seen != min((index + 1) * self.size, self.rows):
+        seen = min(first * self.size, self.rows)
+        for block in self._all(first):
+            start, seen = seen, seen + block.shape[0]
+            if start == self.rows or seen != min(start + self.size, self.rows):
                 break
-            if index >= first:
-                yield index * self.size, block
+            yield start, block
         if seen != self.rows:
             raise ValueError(
                 f"X gave {self.rows:,} rows at first, but not this time. It must always give the same."
             )
 
-    def _own(self, rows: Any) -> Any:
-        rows = rows.copy()
-        release(self.source)
-        return rows
-
     def _pieces(self) -> Iterator[Any]:
-        width = None
+        first = None
         for piece in self.source() if callable(self.source) else self.source:
             if np.shape(piece)[:1] == (0,):
                 continue
-            piece = as_source(piece)
-            if piece.shape[1] != (width := width or piece.shape[1]):
+            names, piece = list(getattr(piece, "columns", getattr(piece, "var_names", ()))), as_source(piece)
+            width, expected = first = first or (piece.shape[1], names)
+            if piece.shape[1] != width:
                 raise ValueError(f"One block of X has {width:,} columns, and a later one {piece.shape[1]:,}.")
+            if names and expected and names != expected:
+                raise ValueError("The blocks of X have different columns, or have them in another order.")
             yield piece
 
     def _cut(self, pieces: Iterator[Any]) -> Iterator[Any]:

@@ -13,7 +13,7 @@ from .stored import as_matrix, canonical, check_shape
 
 def as_source(X: Any) -> Any:
     """`X` as something with a shape, whose rows can be sliced. Nothing is read."""
-    if hasattr(X, "obs_names"):  # an AnnData, perhaps backed
+    if hasattr(X, "X") and not hasattr(X, "iloc"):  # an AnnData, or a table that was read
         X = X.X
     X = X.gathered() if isinstance(X, ShardedMatrix) else X.to_scipy() if isinstance(X, SparseMatrix) else X
     if scipy.sparse.issparse(X):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
-from jax.sharding import Mesh
+from jax.sharding import Mesh, get_mesh
 
 from .checks import float_type, is_traced, narrowed, put, require_memory
 from .layout import SparseMatrix, lay_out, needs
@@ -24,14 +24,16 @@ def shard(X: Any, mesh: Mesh | None = None, axis: Any = None, *, pad: bool = Fal
     Args:
         X: Dense or sparse, with any number of rows: an array, a memory map, an HDF5 dataset, an
             AnnData, or any object that has a `shape` and gives rows as `X[start:stop]`.
-        mesh: Explicit or automatic. The default has all the devices of all the processes.
+        mesh: Explicit or automatic. The default is that of `jax.set_mesh`, or else has all the
+            devices of all the processes.
         axis: The mesh's axis, or axes, to split along. The default is all of them.
-        pad: Append empty rows until the devices have equally many. JAX cannot keep an array split
+        pad: Append empty rows to the data until the devices have equally many. JAX cannot keep an array split
             otherwise, so without this such a fit ends by assembling `W` on every device.
     """
     if is_traced(X):
         raise ValueError("shard cannot take a traced X. Call it outside jit, vmap and grad.")
-    mesh = Mesh(np.array(jax.devices()), ("rows",)) if mesh is None else mesh
+    if mesh is None:
+        mesh = Mesh(np.array(jax.devices()), ("rows",)) if get_mesh().empty else get_mesh()
     if not isinstance(mesh, Mesh):
         raise ValueError(f"mesh must be a jax.sharding.Mesh, not {mesh!r}.")
     axes = mesh.axis_names if axis is None else (axis,) if isinstance(axis, str) else tuple(axis)
@@ -57,7 +59,7 @@ def split_like(matrix: Stored, split: Split | None, name: str) -> Stored:
         if is_traced(matrix) or not isinstance(split.mesh, Mesh) or len(matrix.devices()) > 1:
             return ShardedMatrix(split.padded(matrix, 0), split)
     elif is_traced(matrix):
-        raise ValueError(f"For a sharded X, traced sparse {name} must be sharded too. Use jnmf.shard.")
+        return matrix  # its layout cannot be redone, so every device has all of it
     with jax.ensure_compile_time_eval():
         return _place(as_source(np.asarray(matrix) if isinstance(matrix, Array) else matrix), split)
 

@@ -18,12 +18,15 @@ from ..solvers import Solver, default_solver
 from ..solvers.momentum import Momentum
 from ..solvers.rows import even_start, solve_rows
 from .arguments import read_fixed
+from .starts import jumble
 
 # Half-steps on a summary, which cost little beside reading a block.
 SUMMARY_STEPS = 3
 # Under a barrier, a new start keeps every entry of H at this share of its row's mean, since the
 # rows that it came from say little about rare features.
 SMOOTHING = 0.1
+# Multiplicative updates never part two components that are equal.
+JITTER = 0.01
 
 
 class Tally(NamedTuple):
@@ -68,9 +71,9 @@ class Online(eqx.Module):
     def solver(self) -> Solver:
         return default_solver(self.objective)
 
-    def _positive(self, H: Factor, share: Any) -> Factor:
+    def _positive(self, H: Factor, share: float | None = None) -> Factor:
         if not self.objective.loss.squared:  # a summary forgets what pulls on an entry that is zero
-            H = jnp.maximum(H, share * H.mean(axis=1, keepdims=True))
+            H = jnp.maximum(H, (share or epsilon(H) ** 2) * H.mean(axis=1, keepdims=True))
         return H if self.fixed is None else jnp.where(self.fixed.free, H, self.fixed.values)
 
     def _pinned(self, H: Factor) -> tuple[Factor, Array]:
@@ -81,7 +84,12 @@ class Online(eqx.Module):
 
     @jax.jit(static_argnums=2)
     def opening(self, H: Factor, from_few_rows: bool) -> Factor:
-        return self._pinned(self._positive(H, SMOOTHING if from_few_rows else epsilon(H)))[0]
+        """A start in which no component is zero and, if it is `from_few_rows`, no two are the same."""
+        noise = jumble(H.shape, H.dtype)
+        H = jnp.where(H.any(axis=1, keepdims=True), H, jnp.where(H.any(), H.mean(), 1) * noise**2)
+        if from_few_rows and not self.objective.loss.squared:
+            H = self._positive(H, SMOOTHING) * (1 + JITTER * noise)
+        return self._pinned(self._positive(H))[0]
 
     @jax.jit
     def visit(self, X: Stored, count: Any, W: Factor, H: Factor, limit: Any) -> tuple[Factor, Tally]:
@@ -105,7 +113,7 @@ class Online(eqx.Module):
 
         def step(_: Array, carry: tuple[Factor, Any]) -> tuple[Factor, Any]:
             move, memory = self.solver.update(half, *carry)
-            return self._positive(move.F, epsilon(H)), memory
+            return self._positive(move.F), memory
 
         # Damping for a penalty that is only linearised takes some steps to find.
         steps = SUMMARY_STEPS * (1 if half.majorised else 10)
@@ -120,7 +128,7 @@ class Online(eqx.Module):
         """Where the next pass is made. The `last` is made at `H` itself."""
         momentum = momentum.after_step(rose)
         H = self.solver.extrapolate(H, previous, momentum.now * ~last, self.objective.loss.barrier)
-        return self._pinned(self._positive(H, epsilon(H)))[0], momentum
+        return self._pinned(self._positive(H))[0], momentum
 
     @jax.jit
     def measure(self, tally: Tally, H: Factor) -> tuple[Array, Array]:

@@ -38,7 +38,7 @@ def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     balance = root(root(divide(jnp.where(positive, b, 1 - b), jnp.where(positive, a, 1 - a))))
     size = root(values)
     # A component that the SVD has no use for gets a direction, from which it can come to life.
-    spare = size[0, 0] / V.shape[1] ** 0.5 * _scatter(V.shape, V.dtype) ** 2
+    spare = size[0, 0] / V.shape[1] ** 0.5 * jumble(V.shape, V.dtype) ** 2
     return size * balance * u, jnp.where(size * balance > 0, divide(size, balance) * v, spare)
 
 
@@ -65,7 +65,7 @@ def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]
         return V, values, turn, U, moving
 
     blank = (jnp.zeros(shape, X.dtype) for shape in [(width, 1), (width, width), (width, n)])
-    start = (_scatter((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5, *blank, jnp.array(True))
+    start = (jumble((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5, *blank, jnp.array(True))
     # A bounded loop, since `Unrolled` differentiates it.
     V, values, turn, U, _ = lax.fori_loop(
         0, MAX_POWER_STEPS, lambda _, carry: lax.cond(carry[-1], power_step, lambda c: c, carry), start
@@ -90,7 +90,7 @@ def _eigh_jvp(primals: Any, tangents: Any) -> Any:
     return (values, vectors), (jnp.diag(turned), dot("ik,kl->il", vectors, mixing))
 
 
-def _scatter(shape: tuple[int, ...], dtype: Any) -> Array:
+def jumble(shape: tuple[int, ...], dtype: Any) -> Array:
     """Numbers in [-1, 1) with no pattern. `jax.random` would add 0.2 s to every compilation."""
     row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
     mixed = (row + 1) * jnp.uint32(2654435761) + column

@@ -41,9 +41,13 @@ def batch_size(
 
 
 def devices() -> list[Any]:
-    """Those of this process, unless `jax.default_device` has chosen one."""
-    chosen = jax.config.jax_default_device  # type: ignore[attr-defined]
-    return jax.local_devices() if chosen is None else [chosen]
+    """Those of this process, unless the caller has chosen a device or a mesh of their own."""
+    chosen = jax.config.jax_default_device or not jax.sharding.get_abstract_mesh().empty  # type: ignore[attr-defined]
+    return jax.local_devices()[: 1 if chosen else None]
+
+
+def members_mesh() -> Mesh | None:
+    return Mesh(np.array(devices()), "members") if len(devices()) > 1 else None
 
 
 def vectorised() -> bool:
@@ -57,10 +61,9 @@ def filled(size: int) -> int:
 
 def spread(tree: Any, divided: bool = True) -> Any:
     """On all the devices: divided along the members, or whole on each."""
-    if len(devices()) == 1:
-        return tree
-    return jax.device_put(
-        tree, NamedSharding(Mesh(np.array(devices()), "members"), P("members") if divided else P())
+    mesh = members_mesh()
+    return (
+        tree if mesh is None else jax.device_put(tree, NamedSharding(mesh, P("members") if divided else P()))
     )
 
 
@@ -143,14 +146,13 @@ class Queue:
         leaves = [
             spread(np.stack(c)) if i in self.varying else self.copies[i][1] for i, c in enumerate(columns)
         ]
-        return jax.device_get(_run_batch(structure, axes, leaves))
+        return jax.device_get(_run_batch(structure, axes, members_mesh(), leaves))
 
 
-@jax.jit(static_argnums=(0, 1))
-def _run_batch(structure: Any, axes: tuple[int | None, ...], leaves: list[Any]) -> Fit:
+@jax.jit(static_argnums=(0, 1, 2))
+def _run_batch(structure: Any, axes: tuple[int | None, ...], mesh: Mesh | None, leaves: list[Any]) -> Fit:
     run = jax.vmap(lambda *leaves: jax.tree.unflatten(structure, leaves).run(), axes)
-    mesh = jax.typeof(leaves[-1]).sharding.mesh
-    if mesh.size > 1:  # each device has a loop of its own, and waits for no other
+    if mesh is not None:  # each device has a loop of its own, and waits for no other
         specs = tuple(P() if axis is None else P("members") for axis in axes)
         run = jax.shard_map(run, mesh=mesh, in_specs=specs, out_specs=P("members"), check_vma=False)
     return run(*leaves)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..data import Stored, Weights
 from ..data.checks import put, require_memory, whole_number
+from ..data.shards import split_of
 from ..data.stored import values_of, with_values
 from ..fit import Fit, factorize
 from ..objectives.losses import FROBENIUS, KullbackLeibler
@@ -206,7 +207,9 @@ def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None
             return X, replace(base, rows=put(counts if base.rows is None else counts * base.rows))
         means = np.asarray(values_of(X))
         drawn = put(
-            rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype), ours=True
+            rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype),
+            True,
+            split_of(X) and values_of(X).sharding,
         )
         return with_values(X, drawn), weights
 

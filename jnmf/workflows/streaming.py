@@ -50,8 +50,8 @@ def factorize_stream(
         objective: A built-in loss without weights, with `l1`, `l2` or `overlap` on `W` and any
             terms on `H`. It counts over all the rows, as in `factorize`.
         block_rows: How many rows are in memory at once. The default is about 8 million entries.
-        init: The name of the sample's start, as in `factorize`; or components `H` or a `Fit`, to
-            go on from those.
+        init: The name of the sample's start, as in `factorize`; or `H`, `(W, H)` or a `Fit`, to
+            go on from that `H`.
         start_steps: The limit on steps in the fit to the sample.
         checkpoint: A folder to which the run is saved, after each pass and every minute, so that
             the same call resumes.
@@ -68,9 +68,9 @@ def factorize_stream(
     blocks = Blocks(X, None if block_rows is None else whole_number(block_rows, "block_rows", 1))
     online = Online.of(objective, Shapes(2, blocks.features, rank, blocks.dtype), fixed, normalize)
     tol = float(scalar(objective.loss.tol if tol is None else tol, "tol"))
-    sample = blocks.sample(max(blocks.size, ROWS_PER_COMPONENT * rank))
+    sample, share = blocks.sample(max(blocks.size, ROWS_PER_COMPONENT * rank))
     place_block = Placer(blocks.dtype, allow_negative)
-    init = init.H if isinstance(init, Fit) else init
+    init = init.H if isinstance(init, Fit) else init[-1] if isinstance(init, tuple) and init else init
 
     store = None
     if checkpoint is not None:
@@ -90,7 +90,7 @@ def factorize_stream(
                 "fixed": fixed,
                 "max_steps": start_steps,
             }
-            H = _fit_sample(sample, blocks, place_block, rank, objective, options)
+            H = _fit_sample(sample, blocks, place_block, rank, _on_a_share(objective, share), options)
         else:
             H = read_factor(init, "init", (rank, blocks.features), blocks.dtype)
         place = Place.opening(online.opening(H, isinstance(init, str)), last=max_passes == 0)
@@ -102,19 +102,21 @@ def factorize_stream(
 def _fit_sample(
     sample: Any, blocks: Blocks, place_block: Placer, rank: int, objective: Objective, options: Any
 ) -> Any:
-    size = sample.shape[0]
     try:
-        X = place_block(sample, size).X
+        X = place_block(sample, sample.shape[0]).X
     except ValueError:
         for start, rows in blocks():  # to name the entry by its row in the data
             place_block(rows, blocks.size, start)
         raise
-    # Penalties on H weigh against all the rows, of which these are a share.
+    return factorize(X, rank, objective, allow_negative=place_block.allow_negative, **options).H
+
+
+def _on_a_share(objective: Objective, share: float) -> Objective:
+    """For a `share` of the rows, since penalties on `H` weigh against all of them."""
     terms: Any = objective.terms
-    shared = (
-        replace(t, strength=t.strength * (size / blocks.rows)) if getattr(t, "sides", ()) == (H_SIDE,) else t
-        for t in terms
+    return Objective(
+        tuple(
+            replace(t, strength=t.strength * share) if getattr(t, "sides", ()) == (H_SIDE,) else t
+            for t in terms
+        )
     )
-    return factorize(
-        X, rank, Objective(tuple(shared)), allow_negative=place_block.allow_negative, **options
-    ).H

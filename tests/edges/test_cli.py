@@ -132,7 +132,7 @@ def test_stream_reads_a_layer_block_by_block(folder, form):
     cells.write_h5ad("cells.h5ad")
     command = "fit cells.h5ad --stream --block-rows 16 --rank 3 --out out"
     assert "sample 's0', feature 'f1' is negative" in run(command, 1)
-    assert "passes" in run(f"{command} --layer counts --checkpoint saved")
+    assert "pass(es)" in run(f"{command} --layer counts --checkpoint saved")
     W, H = table("out/W.csv"), table("out/H.csv")
     assert distance((W @ H).loc[FRAME.index, FRAME.columns], FRAME) < 0.25
     assert (folder / "saved/stream.npz").exists() and list(jnmf.load("out/model.jnmf").samples) == list(

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jnmf
 from jnmf.data import VANISHES, Sum, as_weights, bind, matrix
 from jnmf.workflows import batches
-from tests.helpers import RANK, close, distance, noisy, ring, start
+from tests.helpers import RANK, close, distance, matched, noisy, planted, ring, start
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -184,6 +184,22 @@ def test_a_bad_entry_is_named_by_its_row_and_can_be_missing(form):
         for A in (sharded, form(data))
     )
     assert distance(found, alone) < 1e-9
+
+
+def test_inside_a_mesh_shard_uses_it_and_sweeps_run():
+    with jax.set_mesh(Mesh(np.array(jax.devices()), ("own",))):
+        same(jnmf.factorize(jnmf.shard(X), RANK), jnmf.sweep(X, RANK, restarts=2).fits[0])
+
+
+def test_a_traced_graph_and_traced_weights_go_with_a_sharded_array():
+    objective = jnmf.weighted_graph(scipy.sparse.csr_array(OMEGA[:32]), ring(32), 0.1)
+    fit = jax.jit(lambda X, objective: jnmf.factorize(X, RANK, objective))
+    same(fit(jax.device_put(X[:32], NamedSharding(AUTO, P("rows"))), objective), fit(X[:32], objective))
+
+
+def test_counts_are_redrawn_on_their_devices():
+    found = jnmf.consensus(jnmf.shard(np.round(100 * X)), RANK, jnmf.kl(), restarts=2, resample="counts")
+    assert matched(found.H, planted(SHAPE)[1]).min() > 0.95
 
 
 def test_a_layer_on_a_sharded_batch_stays_data_parallel():

@@ -5,6 +5,7 @@ import sys
 
 import anndata
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 from sklearn.decomposition import MiniBatchNMF
@@ -78,7 +79,7 @@ def test_every_kind_of_source_gives_the_same_fit(x64, tmp_path):
     ):
         fit = stream(source, init=start)
         assert distance(fit.W, expected.W) < 1e-9 and distance(fit.H, expected.H) < 1e-9
-        assert stream(source).loss == close(expected.loss, 1e-3)
+        assert distance(stream(source).W, stream().W) < 1e-6
     backed.file.close()
 
 
@@ -105,6 +106,23 @@ def test_empty_and_collapsed_fits_say_so(x64):
     assert stream(np.zeros(SHAPE)).converged
     assert stream(objective=jnmf.pe_nmf(0.0, 1e3)).status is jnmf.Status.COLLAPSED
     assert stream(tol=0, max_passes=2).status is jnmf.Status.MAX_STEPS
+
+
+def test_rare_rows_and_a_dead_start_get_their_components(x64):
+    best, padded = jnmf.factorize(X, RANK), np.vstack([np.zeros((2000, 20)), X])
+    assert stream(padded).loss == close(best.loss, 0.01)
+    assert stream(init=np.asarray(best.H) * [[1], [0], [1]]).loss == close(best.loss, 0.01)
+    rare = np.zeros((20_000, 6))
+    rare[:, :3] = np.random.default_rng(0).gamma(2, 1, (20_000, 1)) * [1, 2, 3]
+    rare[2050:2055] = [0, 0, 0, 30, 30, 30]
+    assert jnmf.factorize_stream(rare, 2, jnmf.kl(), block_rows=1000).loss < 1e-3 * 450
+
+
+def test_itakura_saito_fits_an_empty_column_in_float32():
+    data = (X + 0.1).astype(np.float32) * (np.arange(20) != 2)
+    assert stream(data, jnmf.itakura_saito()).loss == close(
+        jnmf.factorize(data, RANK, jnmf.itakura_saito()).loss, 0.01
+    )
 
 
 class Killed(Exception):
@@ -149,6 +167,7 @@ def spoilt(value):
         ("X.npy", {}, "mmap_mode"),
         ([], {}, "gave no rows"),
         ([X, X[:, :5]], {}, "a later one 5"),
+        ([pd.DataFrame(X), pd.DataFrame(X).iloc[:, ::-1]], {}, "another order"),
         (X, {"objective": jnmf.frobenius(X)}, "cannot take weights"),
         (X, {"objective": jnmf.kl() + jnmf.kl_sparsity(1, on="W")}, "KLSparsity on W"),
         (X, {"init": np.ones((2, 20))}, "must have shape"),
@@ -197,6 +216,18 @@ def test_partial_fit_comes_close_to_a_batch_fit_in_one_pass(beta):
         theirs.partial_fit(batch)
     best = jnmf.factorize(data, RANK, objective).loss
     assert loss(model) < min(1.02 * best, loss(theirs)) and first > 1.05 * best
+
+
+@pytest.mark.parametrize("beta", [2, 1])
+@pytest.mark.parametrize("scale", [0, 1], ids=["empty", "one row"])
+def test_a_poor_first_batch_costs_no_component(beta, scale):
+    data = noisy((2048, 20))
+    model = jnmf.NMF(RANK, beta_loss=beta).partial_fit(scale * data[:1])
+    for batch in np.split(data, 64):
+        model.partial_fit(batch)
+    assert matched(model.components_, planted((2048, 20))[1]).min() > 0.98
+    with pytest.raises(ValueError, match="cannot change between batches"):
+        model.set_params(beta_loss=3 - beta).partial_fit(data[:32])
 
 
 def test_partial_fit_scales_its_penalties_as_fit_does():
