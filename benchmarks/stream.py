@@ -30,7 +30,7 @@ EFFORTS = [
     (20, 1),
     (20, 2),
     (None, 2),
-    (None, 200),
+    (None, 20),
 ]
 
 
@@ -43,7 +43,7 @@ def compare(name, X, rank, kl):
         theirs, W = fastest(lambda: model.fit_transform(X))
     reached, needed, effort = loss(X, W, model.components_, kl), np.inf, "-"
     for steps, passes in EFFORTS:
-        call = functools.partial(stream, start_steps=steps, max_passes=passes)
+        call = functools.partial(stream, tol=0, start_steps=steps, max_passes=passes)
         if call().loss <= goal(X, reached, kl):
             needed, effort = fastest(call)[0], f"{steps}, {passes}"
             break

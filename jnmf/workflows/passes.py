@@ -32,7 +32,7 @@ class Place(NamedTuple):
     """Where a run is: `done` blocks into a pass at `H`, after `passes` whole ones.
 
     `tally` covers those blocks, and in the others `W` is still to be multiplied by `growth`. A `last`
-    pass solves for `W` to tolerance. `rough` says that the loss from products has cancelled.
+    pass may end the run. `rough` says that the loss from products has cancelled.
     """
 
     H: Any
@@ -94,7 +94,7 @@ class Passes:
 
     def run(self, place: Place, tol: float, limit: int) -> Fit:
         while True:
-            place = self._read_all(place)
+            place = self._read_all(place, solve=place.last and tol > 0)
             value, kkt = jax.device_get(self.online.measure(place.tally, place.H))
             self.bar.set_postfix_str(
                 f"pass {place.passes + 1}, objective {value:.6g}, kkt {kkt:.1e} of {tol:.1e}"
@@ -116,8 +116,8 @@ class Passes:
             ahead, H, np.asarray(growth), momentum, place.history, last, passes=place.passes + 1, rough=rough
         )
 
-    def _read_all(self, place: Place) -> Place:
-        for block, (W, tally) in self._visits(place):
+    def _read_all(self, place: Place, solve: bool) -> Place:
+        for block, (W, tally) in self._visits(place, solve):
             W, tally = jax.device_get((W, tally))
             self.W[block.start : block.start + block.length] = W.T[: block.length]
             place = place._replace(tally=jax.tree.map(np.add, place.tally, tally), done=place.done + 1)
@@ -126,11 +126,11 @@ class Passes:
                 self.store.save(place, self.W)
         return place
 
-    def _visits(self, place: Place) -> Iterator[tuple[Block, tuple[Any, Tally]]]:
+    def _visits(self, place: Place, solve: bool) -> Iterator[tuple[Block, tuple[Any, Tally]]]:
         """One block behind, so that the next is read while the device works."""
         pending: list[Any] = []
         size = self.blocks.size
-        limit = np.int32(ROW_LIMIT if place.last else ROUND if place.passes else FIRST_LIMIT)
+        limit = np.int32(ROW_LIMIT if solve else ROUND if place.passes else FIRST_LIMIT)
         for start, rows in self.blocks(int(place.done)):
             block = self.place_block(rows, size, start, check=place.passes == 0)
             yield from pending

@@ -41,7 +41,8 @@ def factorize_stream(
     """Factorize `X` a block of rows at a time. Memory holds a few blocks and the factors.
 
     It starts from a fit to a sample of the rows. Each pass then improves `W` block by block, and `H`
-    from sums over the blocks. One more pass solves for `W`. The result's `steps` counts the others.
+    from sums over the blocks. One more pass solves for `W`, or with `tol=0` only improves it. The
+    result's `steps` counts the others.
 
     Args:
         X: Anything with a `shape` whose rows can be sliced, such as a memory map, an HDF5 dataset or
