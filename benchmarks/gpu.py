@@ -64,9 +64,8 @@ def race():
         for name, module, peer in peers.ON_PYTORCH:
             if not importlib.util.find_spec(module):
                 continue
-            run = functools.partial(peer, X, rank, kl, gpu=SHRINK == 1)
-            run()  # its first call loads kernels
-            seconds, W, H = run()
+            peer(X[:200, :100].copy(), 2, kl, gpu=SHRINK == 1)  # its first call loads kernels
+            seconds, W, H = peer(X, rank, kl, gpu=SHRINK == 1)
             equal = goal(X, loss(X, W, H, kl), kl)
             needed, count = time_to_reach(fit, lambda fit, equal=equal: fit.loss <= equal, 512)
             case = f"{shape[0]:,} x {shape[1]:,}, rank {rank}, {'KL' if kl else 'Frobenius'}"
@@ -103,5 +102,5 @@ def jobs():
 
 def main(arguments):
     steps()
-    race()
     jobs()
+    race()

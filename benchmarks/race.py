@@ -17,7 +17,7 @@ def race(case, rivals, axis):
     """Print one line per peer. Against scikit-learn, return the two ratios and the gap in loss."""
     X = case.data()
     fit = functools.partial(jnmf.factorize, X, case.rank, jnmf.kl() if case.kl else jnmf.frobenius())
-    fit()
+    once(fit)
     own_time, own = fastest(fit)
     own_loss, summary = loss(X, own.W, own.H, case.kl), None
     counts = np.unique(np.geomspace(1, 1.5 * own.steps + 10, 7).astype(int))

@@ -66,7 +66,8 @@ def row(*cells):
 def step_seconds(X, rank, objective, steps=20):
     """A step on data that is already on the device, with its share of the convergence checks."""
     X = as_stored(X)
-    start = jnmf.factorize(X, rank, objective, init="random", tol=0, max_steps=0)
+    rng = np.random.default_rng(0)
+    start = rng.random((X.shape[0], rank), np.float32), rng.random((rank, X.shape[1]), np.float32)
 
     def fit(count):
         return jnmf.factorize(X, rank, objective, init=start, tol=0, max_steps=count)

@@ -138,6 +138,6 @@ def main(arguments):
     with tempfile.TemporaryDirectory() as folder:
         for group in (transforms(), layer(), builders(), files(Path(folder))):
             for name, peer, theirs, ours in group:
-                ours()
+                once(ours)
                 theirs, ours = fastest(theirs)[0], fastest(ours)[0]
                 row(name, peer, 1e3 * theirs, 1e3 * ours, ratio(theirs, ours))

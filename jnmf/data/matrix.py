@@ -120,8 +120,13 @@ class Block(NamedTuple):
 
 
 def tile_cells() -> int:
-    """Entries handled at a time: a CPU wants them in cache, an accelerator wants few launches."""
-    return 2**20 if on_cpu() else 2**26
+    """Dense entries handled at a time, so that they stay in the device's cache."""
+    return 2**20 if on_cpu() else 2**22
+
+
+def tile_chunks() -> int:
+    """The same for the sparse layout, where an accelerator wants few launches."""
+    return 2**12 if on_cpu() else 2**18
 
 
 def window(a: Array, start: Array, size: int, axis: int) -> Array:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .layout import Chunks, Slots, take, take_slots
-from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_cells, window
+from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_chunks, window
 from .numerics import dot, epsilon
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
@@ -177,7 +177,7 @@ class Sparse(Matrix):
 
 
 def _tile_size(chunks: int) -> int:
-    limit = tile_cells() // 256
+    limit = tile_chunks()
     return chunks if chunks <= limit else math.gcd(chunks, limit)
 
 

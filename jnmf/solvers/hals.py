@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..data import Factor, divide, dot
+from ..data.checks import on_cpu
 from ..data.numerics import diagonal_of, root
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
@@ -18,6 +19,8 @@ from .damping import damped
 SWEEPS = 3
 # Half-steps cycle through this many different orders of the components.
 ORDERS = 31
+# On an accelerator, each turn of a loop costs more than a component's own kernels.
+UNROLL = 8
 
 
 class Memory(NamedTuple):
@@ -122,7 +125,7 @@ def _sweep(
             return _put(F, row, k), copies
 
         copies = [None if S is None else S * F for S in scales]
-        return lax.fori_loop(0, len(order), component, (F, copies))[0]
+        return lax.fori_loop(0, len(order), component, (F, copies), unroll=1 if on_cpu() else UNROLL)[0]
 
     return half.loss.X.by_rows(descend, F, offset, gain, *(S for _, S in couplings))
 

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..data.checks import on_cpu
-from ..data.matrix import tile_cells
+from ..data.matrix import tile_cells, tile_chunks
 from ..fit import Fit
 from ..fit.arguments import FACTOR_COPIES
 from ..fit.job import Job
@@ -31,7 +31,7 @@ def batch_size(
 ) -> int:
     """How many members go together, if each holds `extra` bytes of its own data or weights."""
     factors = rank * sum(shape) * itemsize
-    tile = (tile_cells() // 16 * rank if sparse else min(tile_cells(), shape[0] * shape[1])) * itemsize
+    tile = (tile_chunks() * 16 * rank if sparse else min(tile_cells(), shape[0] * shape[1])) * itemsize
     # Paused members wait with their state, so each may be there twice.
     size = memory // (2 * FACTOR_COPIES * factors + 3 * tile + 3 * extra)
     if not vectorised():

@@ -29,8 +29,8 @@ WEIGHTS = {
 @pytest.mark.parametrize("storage", [np.asarray, scipy.sparse.csr_array])
 @pytest.mark.parametrize("form", WEIGHTS)
 def test_every_sum_equals_numpy_in_both_orientations(x64, monkeypatch, storage, form):
-    for module in (matrix, sparse):  # several tiles, and a last one that overlaps
-        monkeypatch.setattr(module, "tile_cells", lambda m=module: 3000 if m is matrix else 2**14)
+    monkeypatch.setattr(matrix, "tile_cells", lambda: 3000)  # several, and a last one that overlaps
+    monkeypatch.setattr(sparse, "tile_chunks", lambda: 64)
     given, weights = WEIGHTS[form]
     W, H = start(SHAPE)
 
