@@ -86,7 +86,7 @@ class Blocks:
             return [_stacked(kept)[chosen]], tickets[chosen]
 
         for block in self._all():
-            filled = (
+            filled: Any = (
                 np.diff(block.indptr) > 0 if scipy.sparse.issparse(block) else np.asarray(block).any(axis=1)
             )
             filled[0] |= not rows  # so that there is a sample
