@@ -149,7 +149,8 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return W
 
     def partial_fit(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> "NMF":
-        """Learn from one more batch of rows, as `MiniBatchNMF` does. The first is fitted as by `fit`."""
+        """Learn from one more batch of rows, as `MiniBatchNMF` does. The first is fitted as by `fit`,
+        and alone sets `reconstruction_err_` and `status_`."""
         if not hasattr(self, "components_"):
             return self.fit(X, W=W, H=H)
         X, H = self._read(X, reset=False), self.components_

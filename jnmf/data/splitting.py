@@ -27,8 +27,8 @@ def shard(X: Any, mesh: Mesh | None = None, axis: Any = None, *, pad: bool = Fal
         mesh: Explicit or automatic. The default is that of `jax.set_mesh`, or else has all the
             devices of all the processes.
         axis: The mesh's axis, or axes, to split along. The default is all of them.
-        pad: Append empty rows to the data until the devices have equally many. JAX cannot keep an array split
-            otherwise, so without this such a fit ends by assembling `W` on every device.
+        pad: Append empty rows to the data until the devices have equally many. JAX cannot keep an
+            array split otherwise, so without this such a fit ends by assembling `W` on every device.
     """
     if is_traced(X):
         raise ValueError("shard cannot take a traced X. Call it outside jit, vmap and grad.")

@@ -22,8 +22,8 @@ from .starts import jumble
 
 # Half-steps on a summary, which cost little beside reading a block.
 SUMMARY_STEPS = 3
-# Under a barrier, a new start keeps every entry of H at this share of its row's mean, since the
-# rows that it came from say little about rare features.
+# Unless the loss is squared, a new start keeps every entry of H at this share of its row's mean, since
+# the rows that it came from say little about rare features.
 SMOOTHING = 0.1
 # Multiplicative updates never part two components that are equal.
 JITTER = 0.01
