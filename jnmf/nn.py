@@ -26,7 +26,7 @@ class NMFLayer(eqx.Module):
     one to the call.
 
     ```python
-    layer = NMFLayer.from_fit(jnmf.factorize(X, 10))
+    layer = jnmf.nn.NMFLayer.from_fit(jnmf.factorize(X, 10))
     codes = jax.vmap(layer)(X)
     ```
     """

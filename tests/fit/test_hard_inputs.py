@@ -222,6 +222,8 @@ def test_a_holdout_on_a_vast_matrix_needs_no_mask():
 def test_a_feature_that_only_a_graph_sees_converges_to_its_neighbours(loss):
     weights = np.ones((30, 20))
     weights[:, 7] = 0
-    fit = jnmf.factorize(noisy(), RANK, LOSSES[loss](weights) + jnmf.graph(ring(20), 1.0, on="H"))
+    ridges = jnmf.l2(0.1, on="W") + jnmf.l2(0.1, on="H")
+    fit = jnmf.factorize(noisy(), RANK, LOSSES[loss](weights) + ridges + jnmf.graph(ring(20), 1.0, on="H"))
     H = np.asarray(fit.H)
-    assert fit.converged and distance(H[:, 7], (H[:, 6] + H[:, 8]) / 2) < 0.3
+    # Its gradient is 2.1 h₇ − h₆ − h₈.
+    assert fit.converged and distance(H[:, 7], (H[:, 6] + H[:, 8]) / 2.1) < 0.02
