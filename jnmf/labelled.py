@@ -132,11 +132,15 @@ class Model:
         return f"Model({self.fit!r}, {' + '.join(term.name for term in self.objective.terms)})"
 
 
+def check_layer(layer: str | None, choices: Any) -> None:
+    if layer is not None and layer not in choices:
+        raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(choices) or 'none'}.")
+
+
 def anndata_table(adata: Any, layer: str | None = None) -> Table:
     """`adata.X`, a layer of it, or its `"raw"`, which must not be negative if another one would do."""
     choices = [*(name for name in adata.layers if name), *(["raw"] if adata.raw is not None else [])]
-    if layer is not None and layer not in choices:
-        raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(choices) or 'none'}.")
+    check_layer(layer, choices)
     source = adata.raw if layer == "raw" and layer not in adata.layers else adata
     X = source.X if layer is None or source is not adata else adata.layers[layer]
     if X is None or (layer is None and choices and X.min() < 0):

@@ -145,7 +145,7 @@ def lay_out(matrix: Any, dtype: np.dtype, sizes: Any = (None, None)) -> SparseMa
 def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int, sizes: Any) -> tuple[Chunks, np.ndarray]:
     lengths = np.diff(indptr)
     best, *totals = map(int, _needs(lengths) if sizes is None else sizes)
-    width, total = WIDTHS[best], _bucket(totals[best])
+    width, total = WIDTHS[best], bucket(totals[best], bits=4, least=64)
     if total * width > MAX_SLOTS:
         raise ValueError(f"{len(indices):,} stored entries are too many: the limit is about 1.8e9.")
     per_row = -(-lengths // width)
@@ -166,7 +166,8 @@ def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtyp
     return padded
 
 
-def _bucket(count: int) -> int:
-    """Round up to four significant bits, so that similar matrices share a compilation."""
-    unit = max(64, 1 << max(count.bit_length() - 4, 0))
+def bucket(count: int, bits: int, least: int) -> int:
+    """Round up to so many significant `bits`, in units of at `least`, so that similar sizes share a
+    compilation."""
+    unit = max(least, 1 << max(count.bit_length() - bits, 0))
     return max(-(-count // unit), 1) * unit

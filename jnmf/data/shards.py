@@ -70,8 +70,8 @@ class Split:
             return self.spec(a.shape.index(self.rows)) if self.rows in a.shape else P()
 
         with use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))):
-            by_row, whole = results = fn(*(reshard(arguments, P()) if mesh.explicit_axes else arguments))
-            specs = jax.tree.map(spec, by_row), jax.tree.map(lambda _: P(), whole)
+            by_row, rest = results = fn(*(reshard(arguments, P()) if mesh.explicit_axes else arguments))
+            specs = jax.tree.map(spec, by_row), jax.tree.map(lambda _: P(), rest)
             results = lax.with_sharding_constraint(results, specs)
         if not mesh.explicit_axes:
             return results

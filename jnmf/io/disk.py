@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..labelled import Table, listed
+from ..labelled import Table, check_layer, listed
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,7 @@ def h5ad_on_disk(path: Path, layer: str | None, h5py: Any, anndata: Any) -> Tabl
         raise ValueError("its layout is from before AnnData 0.7. Read it and write it again to stream it.")
     places = {name: f"layers/{name}" for name in file.get("layers", ())}
     places = ({"raw": "raw/X"} if "raw/X" in file else {}) | places
-    if layer is not None and layer not in places:
-        raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(places) or 'none'}.")
+    check_layer(layer, places)
     place = "X" if layer is None else places[layer]
     if place not in file:
         raise ValueError(f"X is empty. Choose one of {listed(places)} with layer= or --layer.")

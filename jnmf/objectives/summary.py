@@ -44,7 +44,7 @@ class Summary(NamedTuple):
         (push, pull, _), (p, q) = loss.split(H), _powers(problem.loss)
         return cls(divide(push, H**p), pull * H**q, ridge, loss.size.mass)
 
-    def plus(self, other: "Summary", own: Any = 1, others: Any = 1) -> "Summary":
+    def plus(self, other: "Summary", own: Any, others: Any) -> "Summary":
         return jax.tree.map(lambda a, b: own * a + others * b, self, other)
 
     def rescaled(self, lengths: Array, loss: Any) -> "Summary":

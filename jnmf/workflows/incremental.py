@@ -7,6 +7,7 @@ import numpy as np
 
 from ..data import as_stored
 from ..data.blocks import Placer
+from ..data.layout import bucket
 from ..data.sources import as_source, read_rows
 from ..fit.online import Online
 from ..objectives.summary import Summary
@@ -40,9 +41,7 @@ def learn(
     count, (rank, features) = X.shape[0], H.shape
     online = Online.of(objective, Shapes(2, features, rank, H.dtype), None, normalize)
     place_block, past = learnt.place_block or Placer(H.dtype, allow_negative=False), learnt.summary
-    # Sizes are rounded up to three significant bits, so that similar batches share a compilation.
-    unit = 1 << max(count.bit_length() - 3, 3)
-    block = place_block(read_rows(as_source(X), 0, count), count + -count % unit)
+    block = place_block(read_rows(as_source(X), 0, count), bucket(count, bits=3, least=8))
     if past is None:  # one pure row of each component stands in for the rows of the fit
         assert learnt.sizes is not None
         H, W = online.opening(H, True), np.diag(learnt.sizes).astype(H.dtype)

@@ -71,8 +71,9 @@ class Store:
                     f"{self.file.parent} holds a different run: the data, rank, objective, blocks or "
                     "start have changed. Use another folder, or delete that one."
                 )
-            blank = Place.opening(file["W"][:1], False)
-            return jax.tree.map_with_path(lambda path, _: file[jax.tree_util.keystr(path)], blank), file["W"]
+            W = file["W"]
+            blank = Place.opening(W[:1], False)
+            return jax.tree.map_with_path(lambda path, _: file[jax.tree_util.keystr(path)], blank), W
 
     def save(self, place: Place, W: np.ndarray) -> None:
         named = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(place)}
