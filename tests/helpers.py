@@ -58,6 +58,11 @@ def noisy(shape=SHAPE, rank=RANK, seed=0, dtype=np.float32):
     return (W @ H * np.random.default_rng(seed + 1).gamma(20, 1 / 20, shape)).astype(dtype)
 
 
+def tall():
+    row = np.arange(280_000)
+    return scipy.sparse.csr_array((1 + row % 5, (row, row * row % 31)), dtype=np.float32)
+
+
 def start(shape=SHAPE, rank=RANK, seed=2):
     rng = np.random.default_rng(seed)
     return rng.uniform(0.1, 1, (shape[0], rank)), rng.uniform(0.1, 1, (rank, shape[1]))

@@ -95,7 +95,7 @@ def _weighted_sparse(
 
 def _sparse(parts: list[tuple[SparseMatrix, Entries]], background: Outer | None) -> Sparse:
     turned = tuple(
-        Entries(owner.by_column, *(a if a is None else take_slots(a, owner.flip) for a in part[1:]))  # type: ignore[arg-type]
+        Entries(owner.by_column, *(a if a is None else owner.turned(a) for a in part[1:]))  # type: ignore[arg-type]
         for owner, part in parts
     )
     return Sparse(tuple(part for _, part in parts), turned, background, parts[0][0].shape)

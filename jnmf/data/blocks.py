@@ -43,7 +43,9 @@ class Placer:
                 self.sizes, np.column_stack([needed[:, 0], needed[:, 1:] * HEADROOM]).astype(int)
             )
         X = as_stored(
-            rows if float_type(rows.dtype) == self.dtype else rows.astype(self.dtype), sizes=self.sizes
+            rows if float_type(rows.dtype) == self.dtype else rows.astype(self.dtype),
+            sizes=self.sizes,
+            frozen=True,
         )
         if check:
             check_entries(X, None, self.allow_negative, start)

@@ -6,21 +6,23 @@ from typing import Any, Self
 import equinox as eqx
 from jax import Array
 
-from .matrix import Block, Factor, Matrix, PerRow, Sum, reduce_tiles, window
+from .matrix import Block, Factor, Matrix, PerRow, Rows, Sum, reduce_tiles, window
 from .numerics import dot
 
 
 class Dense(Matrix):
-    """`values` keeps one row per sample; transposing only sets `flipped`."""
+    """`values` keeps one row per sample; transposing only sets `flipped`, and cutting only `first` and `length`."""
 
     values: Array
     weights: Array | None = None
     offset: Array | None = None
     flipped: bool = eqx.field(static=True, default=False)
+    first: Array | None = None
+    length: int | None = eqx.field(static=True, default=None)
 
     @property
     def shape(self) -> tuple[int, int]:
-        n, m = self.values.shape
+        n, m = self.length or len(self.values), self.values.shape[1]
         return (m, n) if self.flipped else (n, m)
 
     @property
@@ -42,8 +44,13 @@ class Dense(Matrix):
         assert offset is None or not self.flipped
         return replace(self, offset=None if offset is None else offset[:, None])
 
+    def cut(self, rows: Rows) -> Self:
+        assert self.first is None and not self.flipped
+        return replace(self, first=rows.start, length=rows.size)
+
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         def rows(start: Array, size: int) -> Block:
+            start = start if self.first is None else start + self.first
             parts = (self.values, self.weights, self.offset)
             return Block(*(a if a is None else window(a, start, size, 0) for a in parts))  # type: ignore[arg-type]
 
@@ -56,4 +63,6 @@ class Dense(Matrix):
         return super().project_weights(G) if self.weights is None else self._times(G, self.weights)
 
     def _times(self, G: Factor, matrix: Array) -> Factor:
+        if self.first is not None:
+            matrix = window(matrix, self.first, self.shape[0], 0)
         return dot("kn,nm->km" if self.flipped else "km,nm->kn", G, matrix)

@@ -23,12 +23,16 @@ MAX_SLOTS = 2**31 - 1
 # Wide chunks mean fewer scatters, but each row wastes half a chunk. Rows of these typical lengths
 # get the next width.
 WIDTHS, LONG_ROWS = (4, 8, 16), (12, 48)
+# The transpose's chunks are taken a band of this many rows at a time, so that the rows of W which they
+# gather are in the cache.
+BAND = 2**13
 
 
 def take(a: Array, index: Array) -> Array:
     """`a[index]` with no bounds handling, which would stop the gather from fusing."""
     lines = lax.GatherDimensionNumbers(tuple(range(index.ndim, index.ndim + a.ndim - 1)), (0,), (0,))
-    return lax.gather(a, lax.expand_dims(index, [-1]), lines, (1, *a.shape[1:]), mode="promise_in_bounds")
+    index = lax.expand_dims(index.astype(jnp.int32), [-1])
+    return lax.gather(a, index, lines, (1, *a.shape[1:]), mode="promise_in_bounds")
 
 
 def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
@@ -37,7 +41,10 @@ def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
 
 
 class Chunks(eqx.Module):
-    """Where the stored entries are, sorted by row and column. Padding names the last column."""
+    """Where the stored entries are. Padding names the last column.
+
+    `find` and `window` need them sorted by row and column, as those of a matrix's `by_row` are.
+    """
 
     rows: Int[Array, " chunks"]
     columns: Int[Array, "chunks width"]
@@ -60,7 +67,7 @@ class Chunks(eqx.Module):
             r, c = entry(jnp.maximum(ahead - 1, 0))
             return jnp.where((r < row) | ((r == row) & (c < column)), ahead, slot)
 
-        slot = lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros_like(column))
+        slot = lax.fori_loop(0, last.bit_length(), bisect, jnp.zeros_like(column, jnp.int32))
         r, c = entry(slot)
         found = (r == row) & (c == column) & take(self.stored.ravel(), slot) & other.stored
         return jnp.where(found, slot, -1)
@@ -78,7 +85,7 @@ class Chunks(eqx.Module):
             slot = jnp.arange(width, dtype=at.dtype)[None, :]
             stored = slot < take(self.counts, chunk)[:, None]
             row = jnp.where(stored, take(self.rows, chunk)[:, None] - start, shape[0])
-            index = (row, take(self.columns, chunk))
+            index = (row, take(self.columns, chunk).astype(row.dtype))
             return at + size, block.at[index].set(chunk[:, None] * width + slot, mode="drop")
 
         empty = jnp.full(shape, -1, first.dtype)
@@ -86,19 +93,33 @@ class Chunks(eqx.Module):
 
 
 class SparseMatrix(eqx.Module):
-    """A sparse matrix as a pytree: what `jnmf.prepare` returns. `values` is its one float leaf."""
+    """A sparse matrix as a pytree: what `jnmf.prepare` returns. `values` is its one float leaf.
+
+    `flip` says where each entry of `by_column` is in `values`. A frozen matrix, which never gets weights or
+    other values, holds the values themselves there, and spares a fit its own copy of them.
+    """
 
     values: Slots
     by_row: Chunks
     by_column: Chunks
-    flip: Int[Array, "chunks width"]
+    flip: Int[Array, "chunks width"] | Slots
     shape: tuple[int, int] = eqx.field(static=True)
 
     @property
     def dtype(self) -> np.dtype:
         return self.values.dtype
 
+    @property
+    def frozen(self) -> bool:
+        return self.flip.dtype.kind == "f"
+
+    def turned(self, values: Slots) -> Slots:
+        """`values`, in the order of `by_column`."""
+        assert values is self.values or not self.frozen
+        return self.flip if self.frozen else take_slots(values, self.flip)
+
     def with_values(self, values: Slots) -> "SparseMatrix":
+        assert not self.frozen
         return SparseMatrix(values, self.by_row, self.by_column, self.flip, self.shape)
 
     def astype(self, dtype: Any) -> "SparseMatrix":
@@ -130,15 +151,21 @@ def _needs(lengths: np.ndarray) -> list[int]:
     ]
 
 
-def lay_out(matrix: Any, dtype: np.dtype, sizes: Any = (None, None)) -> SparseMatrix:
+def lay_out(matrix: Any, dtype: np.dtype, sizes: Any = (None, None), frozen: bool = False) -> SparseMatrix:
     """The layout, in NumPy arrays, of a CSR matrix with sorted indices and no duplicates."""
     by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1], sizes[0])
-    values = _spread(narrowed(matrix.data, dtype), stored, 0, dtype)
-    slots = np.arange(stored.size, dtype=np.int32)[stored.ravel()]
-    turned = scipy.sparse.csr_array((slots, matrix.indices, matrix.indptr), matrix.shape).tocsc()
-    del slots
+    flat = narrowed(matrix.data, dtype)
+    values = _spread(flat, stored, 0, dtype)
+    if not frozen:
+        flat = np.arange(stored.size, dtype=np.int32)[stored.ravel()]
+    turned = scipy.sparse.csr_array((flat, matrix.indices, matrix.indptr), matrix.shape).tocsc()
+    del flat
     by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0], sizes[1])
-    flip = _spread(turned.data, stored, -1, np.dtype(np.int32))
+    flip = _spread(turned.data, stored, 0 if frozen else -1, turned.dtype)
+    del turned, stored
+    if matrix.shape[0] > 4 * BAND:
+        order = np.argsort(by_column.columns[:, 0] // BAND, kind="stable")
+        by_column, flip = jax.tree.map(lambda a: _reordered(a, order), (by_column, flip))
     return SparseMatrix(values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1])))
 
 
@@ -150,13 +177,15 @@ def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int, sizes: Any) -> t
         raise ValueError(f"{len(indices):,} stored entries are too many: the limit is about 1.8e9.")
     per_row = -(-lengths // width)
     ends = np.cumsum(per_row)
-    rows: Any = np.full(total, len(lengths) - 1, np.int32)
+    rows: Any = aligned((total,), np.dtype(np.int32))
+    rows[ends[-1] :] = len(lengths) - 1
     rows[: ends[-1]] = np.repeat(np.arange(len(lengths), dtype=np.int32), per_row)
     counts: Any = np.zeros(total, np.int8)
     counts[: ends[-1]] = width
     counts[ends[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % width + 1
     stored = np.tri(width + 1, width, -1, dtype=bool).take(counts, axis=0)
-    return Chunks(rows, _spread(indices, stored, columns - 1, np.dtype(np.int32)), counts), stored
+    index = np.dtype(np.uint16 if columns <= 2**16 else np.int32)
+    return Chunks(rows, _spread(indices, stored, columns - 1, index), counts), stored
 
 
 def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtype) -> Any:
@@ -164,6 +193,10 @@ def _spread(values: np.ndarray, stored: np.ndarray, padding: int, dtype: np.dtyp
     padded.fill(padding)
     padded[stored] = values
     return padded
+
+
+def _reordered(a: np.ndarray, order: np.ndarray) -> np.ndarray:
+    return a.take(order, axis=0, out=aligned(a.shape, a.dtype), mode="clip")  # "raise" would buffer a copy
 
 
 def bucket(count: int, bits: int, least: int) -> int:

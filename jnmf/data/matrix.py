@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .checks import on_cpu
-from .numerics import dot
+from .numerics import Tree, dot, gram
 
 Factor = Float[Array, "rank rows"]
 PerRow = Float[Array, " rows"]
@@ -36,6 +36,21 @@ class Sum(NamedTuple):
     fn: Callable[[Array, Array], Array]
     onto: Array | None = None
     degree: int | None = None
+
+
+class Rows(NamedTuple):
+    """`size` rows from number `start`."""
+
+    start: Array
+    size: int
+
+    def of(self, tree: Any) -> Any:
+        """Their part of each array, along its last axis. What is the same for all rows stays whole."""
+        return jax.tree.map(lambda a: window(a, self.start, self.size, a.ndim - 1) if _by_row(a) else a, tree)
+
+
+def _by_row(a: Any) -> bool:
+    return jnp.shape(a)[-1:] not in ((), (1,))
 
 
 class Matrix(eqx.Module):
@@ -94,21 +109,57 @@ class Matrix(eqx.Module):
     def row_weights(self) -> PerRow:
         return self.project_weights(jnp.ones((1, self.shape[1]), self.dtype))[0]
 
-    def by_rows(self, fn: Callable[..., Factor], F: Factor, *more: Any) -> Factor:
-        """`fn(F, *more)`, which treats each row of this matrix alone and passes over `F` many times."""
-        if not on_cpu() or F.size <= LARGE_FACTOR:
-            return fn(F, *more)
-        n = F.shape[1]
-        size = max(FACTOR_TILE // len(F), 1)
+    def cut(self, rows: Rows) -> Self:
+        """Some rows, for `by_rows`. They cannot be transposed."""
+        raise NotImplementedError
 
-        def add_tile(i: Array, result: Factor) -> Factor:
-            start = jnp.minimum(i * size, n - size)
-            tiles = (
-                window(a, start, size, 1) if a is not None and a.shape[1] == n else a for a in (F, *more)
-            )
-            return lax.dynamic_update_slice_in_dim(result, fn(*tiles), start, 1)
+    def tile_rows(self, rank: int) -> int:
+        """How many rows of a factor are best worked on at a time."""
+        n = self.shape[0]
+        return min(n, max(FACTOR_TILE // rank, 1)) if on_cpu() and n * rank > LARGE_FACTOR else n
 
-        return lax.fori_loop(0, -(-n // size), add_tile, jnp.zeros_like(F))
+    def gram(self, F: Factor) -> Array:
+        """`F Fᵀ`, for a factor along the rows."""
+        n, size = self.shape[0], self.tile_rows(len(F))
+        if size == n:
+            return gram(F)
+        lines = F.T  # as a sparse product gives them, and as the next one needs them
+        rest = gram(lines[n - n % size :].T)
+        return lax.fori_loop(
+            0, n // size, lambda i, total: total + gram(window(lines, i * size, size, 0).T), rest
+        )
+
+    def cut_projection(self, rows: Rows, G: Factor, projection: Factor) -> Factor:
+        """The part of `project(G)` that belongs to `rows`."""
+        return rows.of(projection)
+
+    def by_rows(self, fn: Callable[[Rows | None, Tree], Tree], tree: Tree, rank: int, least: int = 1) -> Tree:
+        """Update `tree` by `fn`, which gets a tile of rows and its part of the tree, or `None` and all."""
+        n, size = self.shape[0], max(self.tile_rows(rank), least)
+        if size >= n:
+            return fn(None, tree)
+
+        def tile(i: Any) -> Rows:
+            return Rows(jnp.minimum(i * size, n - size), size)
+
+        def read(i: Any, result: Tree) -> Tree:
+            return tile(i).of(jax.tree.map(lambda first, now: now if _by_row(now) else first, tree, result))
+
+        def update(i: Array, carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+            (result, given), rows = carry, tile(i)
+            # The last tile overlaps the one before it, whose rows are already done.
+            fresh = rows.start + jnp.arange(size) >= i * size
+
+            def put(whole: Array, old: Array, new: Array) -> Array:
+                if not _by_row(whole):
+                    return new
+                return lax.dynamic_update_slice_in_dim(whole, jnp.where(fresh, new, old), rows.start, -1)
+
+            # A tile is read in the turn before its own, or XLA copies whole arrays so as not to overwrite it.
+            result = jax.tree.map(put, result, given, fn(rows, given))
+            return result, read(i + 1, result)
+
+        return lax.fori_loop(0, -(-n // size), update, (tree, read(0, tree)))[0]
 
 
 class Block(NamedTuple):

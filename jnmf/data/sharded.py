@@ -78,8 +78,8 @@ class Sharded(Matrix):
             return super().project_weights(G)
         return self._map(lambda X, _, G: (X.project_weights(G),), None, (G,), [False])[0]
 
-    def by_rows(self, fn: Callable[..., Factor], F: Factor, *more: Any) -> Factor:
-        return fn(F, *more)  # a tile would lie on one device
+    def tile_rows(self, rank: int) -> int:
+        return self.shape[0]  # a tile would lie on one device
 
     def _map(
         self,

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from .layout import Chunks, Slots, take, take_slots
-from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_chunks, window
+from .matrix import Block, Factor, Matrix, PerRow, Rows, Sum, evaluate, reduce_tiles, tile_chunks, window
 from .numerics import dot, epsilon
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
@@ -51,7 +51,8 @@ class Outer(NamedTuple):
 class Sparse(Matrix):
     """`parts` lists the stored entries by row, and `turned` the same ones by column.
 
-    Every other entry is zero, with the weight `background`; if that is `None`, it is missing.
+    Every other entry is zero, with the weight `background`; if that is `None`, it is missing. Transposing
+    swaps the two lists and sets `flipped`. A cut keeps all the entries, and begins at their row `first`.
     """
 
     parts: tuple[Entries, ...]
@@ -59,6 +60,8 @@ class Sparse(Matrix):
     background: Outer | None
     size: tuple[int, int] = eqx.field(static=True)
     offset: Outer | None = None
+    flipped: bool = eqx.field(static=True, default=False)
+    first: Array | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -75,30 +78,41 @@ class Sparse(Matrix):
     @property
     def T(self) -> Self:
         background, offset = self.background and self.background.T, self.offset and self.offset.T
-        return type(self)(self.turned, self.parts, background, self.size[::-1], offset)
+        assert self.first is None
+        return type(self)(self.turned, self.parts, background, self.size[::-1], offset, not self.flipped)
 
     def unweighted(self) -> Self:
         parts, turned = ((Entries(*side[-1][:2]),) for side in (self.parts, self.turned))
-        return type(self)(parts, turned, ones(self.size, self.dtype), self.size)
+        return replace(self, parts=parts, turned=turned, background=ones(self.size, self.dtype), offset=None)
 
     def shifted(self, offset: PerRow | None) -> Self:
         across = ones(self.size, self.dtype).columns
         return replace(self, offset=None if offset is None else Outer(offset[None], across))
 
+    def cut(self, rows: Rows) -> Self:
+        assert self.first is None and not self.flipped
+        background, offset = (o and Outer(rows.of(o.rows), o.columns) for o in (self.background, self.offset))
+        return replace(
+            self, background=background, size=(rows.size, self.size[1]), offset=offset, first=rows.start
+        )
+
+    def cut_projection(self, rows: Rows, G: Factor, projection: Factor) -> Factor:
+        return self.cut(rows).project(G)  # as fast, and the whole is then never formed
+
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         structured = self.offset is None and all(s.degree is not None for s in sums)
         if self.background is not None and not structured:
-            return reduce_tiles(self._rows, F, G, sums, flipped=False)
+            return reduce_tiles((self.T if self.flipped else self)._rows, F, G, sums, self.flipped)
         zeros = [self._zeros(F, G, request) for request in sums]
         stored = [self._stored(part, F, G, sums) for part in self.parts]
         return tuple(sum(totals, start) for start, *totals in zip(zeros, *stored, strict=True))
 
     def row_sums(self, fn: Callable[[Array], Array]) -> PerRow:
-        if self.weighted:
+        if self.weighted or self.first is not None:
             return super().row_sums(fn)
         (chunks, values, _, _), zero = self.parts[0], fn(jnp.zeros((), self.dtype))
         start = jnp.full(self.size[0], zero * self.size[1])
-        return _add_rows(start, chunks.rows, (fn(values) - zero).sum(axis=1))
+        return self._add_rows(start, chunks.rows, (fn(values) - zero).sum(axis=1))
 
     def total(self, F: Factor, G: Factor, request: Sum) -> Array:
         total = super().total(F, G, request)
@@ -143,7 +157,11 @@ class Sparse(Matrix):
         Ft, Gt, ontos = F.T, G.T, [None if s.onto is None else s.onto.T for s in sums]
 
         def add_tile(totals: list[Array], tile: Entries) -> tuple[list[Array], None]:
-            rows, columns = tile.chunks.rows, tile.chunks.columns
+            rows = places = tile.chunks.rows
+            columns = tile.chunks.columns
+            if self.first is not None:
+                places = rows - self.first
+                rows = jnp.clip(places, 0, len(Ft) - 1)
             y = _predict(rows, columns, Ft, Gt)
             offset = None if self.offset is None else self.offset.at(rows, columns)
             updated = []
@@ -155,22 +173,40 @@ class Sparse(Matrix):
                     chunk = terms.sum(axis=1)
                 else:  # written out, this fuses with its gathers; as a reduction it is 5x slower
                     chunk = sum(terms[:, j, None] * take(onto, columns[:, j]) for j in range(width))  # type: ignore[assignment]
-                updated.append(_add_rows(total, rows, chunk))
+                updated.append(self._add_rows(total, places, chunk))
             return updated, None
 
         totals = [jnp.zeros((len(Ft), *(() if o is None else o.shape[1:])), F.dtype) for o in ontos]
         if size == count:
             return [total.T for total in add_tile(totals, part)[0]]
         tiles = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), part)
-        totals, _ = lax.scan(jax.checkpoint(add_tile, prevent_cse=False), totals, tiles)
+        if self.first is None:
+            totals, _ = lax.scan(jax.checkpoint(add_tile, prevent_cse=False), totals, tiles)
+        else:
+            ends = part.chunks.rows[size - 1 :: size], part.chunks.rows[::size]
+            start, stop = (ends[0] < self.first).sum(), (ends[1] < self.first + len(Ft)).sum()
+            totals = lax.fori_loop(
+                start,
+                stop,
+                lambda i, totals: add_tile(totals, jax.tree.map(lambda a: a[i], tiles))[0],
+                totals,
+            )
         return [total.T for total in totals]
+
+    def _add_rows(self, total: Array, rows: Array, chunk: Array) -> Array:
+        mode = "promise_in_bounds" if self.first is None else "drop"
+        return total.at[rows].add(
+            chunk, mode=mode, indices_are_sorted=not self.flipped, wrap_negative_indices=False
+        )
 
     def _rows(self, start: Array, size: int) -> Block:
         assert self.background is not None
         values = jnp.zeros((size, self.size[1]), self.dtype)
         weights = self.background.block(start, size) if self.weighted else None
         for part in self.parts:
-            slots = part.chunks.window(start, (size, self.size[1]))
+            slots = part.chunks.window(
+                start if self.first is None else start + self.first, (size, self.size[1])
+            )
             values = take_slots(part.values, slots, values)
             weights = None if part.weights is None else take_slots(part.weights, slots, weights)
         return Block(values, weights, None if self.offset is None else self.offset.block(start, size))
@@ -195,9 +231,3 @@ def predictions(chunks: Chunks, Ft: Array, Gt: Array) -> Slots:
 
 def ones(shape: tuple[int, int], dtype: Any) -> Outer:
     return Outer(jnp.ones((1, shape[0]), dtype), jnp.ones((1, shape[1]), dtype))
-
-
-def _add_rows(total: Array, rows: Array, chunk: Array) -> Array:
-    return total.at[rows].add(
-        chunk, mode="promise_in_bounds", indices_are_sorted=True, wrap_negative_indices=False
-    )

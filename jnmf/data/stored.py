@@ -64,7 +64,7 @@ def stored_bytes(X: Any) -> float:
     return float(X.shape[0]) * X.shape[1] * itemsize
 
 
-def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None)) -> Stored:
+def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None), frozen: bool = False) -> Stored:
     """Put a result of `as_matrix` on the device; a sparse one as dense if that is fast and small."""
     dtype = float_type(X.dtype)
     if isinstance(X, Stored):
@@ -73,7 +73,7 @@ def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None)) -> Stored
     if scipy.sparse.issparse(X):
         X = canonical(X)
         if not (densify and better_dense(X)):
-            return jax.tree.map(lambda a: put(a, ours=True), lay_out(X, dtype, sizes))
+            return jax.tree.map(lambda a: put(a, ours=True), lay_out(X, dtype, sizes, frozen))
         if not on_cpu():
             return scatter(X, dtype)
         X = X.toarray()

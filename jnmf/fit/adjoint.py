@@ -140,8 +140,8 @@ def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]
         end = jnp.where(extra, jnp.minimum(run.state.steps * 3 // 2, limit), limit)
         return advance(problem, solver, run, jnp.where(extra, 0, reachable), end)
 
-    best = lax.fori_loop(0, 2, stage, resume(begin(problem, solver, pair, None))).best
-    return best.pair, best.kkt, best.kkt * share
+    run = lax.fori_loop(0, 2, stage, resume(begin(problem, solver, pair, None)))
+    return run.best, run.score.kkt, run.score.kkt * share
 
 
 @jax.custom_jvp

@@ -14,7 +14,7 @@ from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
 from .result import MAX_STEPS, Fit
 from .starts import OVERSAMPLING, STARTS
 
-# Arrays the size of the factors that are alive at once, as measured under Frobenius and KL.
+# The most arrays the size of the factors that are alive at once, as measured under Frobenius and KL.
 FACTOR_COPIES, DIVERGENCE_COPIES = 12, 20
 
 
@@ -43,7 +43,7 @@ def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tup
         f"Factorizing a {shapes.samples:,} x {shapes.features:,} matrix at rank {rank:,}",
     )
     objective = objective.fitted_to(shapes)
-    return as_stored(X), objective, shapes
+    return as_stored(X, frozen=objective.loss.weights is None), objective, shapes
 
 
 def read_factor(value: Any, name: str, shape: tuple[int, int], dtype: Any) -> Any:

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data.numerics import choose
-from ..objectives.problem import SIDES, Problem
+from ..data import Factor
+from ..data.numerics import across, choose
+from ..objectives.problem import SIDES, Half, Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers import Solver
 from ..solvers.momentum import Momentum
@@ -42,25 +43,27 @@ class State(eqx.Module):
     signature: Any = eqx.field(static=True)
 
 
-class Scored(NamedTuple):
-    pair: Pair
+class Score(NamedTuple):
     value: Array
     loss: Array
     kkt: Array
 
 
 class Run(NamedTuple):
-    """A state, its scored anchor, and the `best` pair: the one that would be returned now.
+    """A state, its anchor's score, and the `best` pair with its `score`: what would be returned now.
 
-    While `offered`, the next check takes no steps, and measures `offer` instead. That replaces
-    `best` if it scores no higher than `offer.value` and `offer.kkt`. `opening` is the first value seen.
+    While `offered`, `best` holds a candidate, and the next check measures it without taking steps. It
+    stays if it scores no higher than `bar`. If not, the pair that it displaced comes back: the walk's if
+    that was `leading`, or else the anchor. `opening` is the first value seen.
     """
 
     state: State
-    anchor: Scored
-    best: Scored
-    offer: Scored
+    anchor: Score
+    best: Pair
+    score: Score
+    bar: Score
     offered: Array
+    leading: Array
     opening: Array
     checked: Array
     diverged: Array
@@ -78,8 +81,8 @@ def begin(problem: Problem, solver: Solver, pair: Pair, signature: Any) -> State
     return State(walk, pair, jnp.zeros((), W.dtype), jnp.int32(0), jnp.int32(1), history, signature)
 
 
-def step(problem: Problem, solver: Solver, walk: Walk) -> Walk:
-    """Update `W`, then `H`."""
+def step(problem: Problem, solver: Solver, tiled: bool, walk: Walk) -> Walk:
+    """Update `W`, then `H`. Reverse mode cannot differentiate a `tiled` step."""
     pair, barrier = list(walk.pair), problem.loss.barrier
     if solver.accelerate:
         for side in SIDES:
@@ -88,11 +91,17 @@ def step(problem: Problem, solver: Solver, walk: Walk) -> Walk:
         if problem.penalties:
             pair = list(problem.pinned((pair[0], pair[1])))
     memory, uphill = list(walk.memory), jnp.zeros((), pair[0].dtype)
+
+    def update(half: Half, tree: tuple[Factor, Factor, Any, Any]) -> tuple[Factor, Factor, Any, Any]:
+        F, before, memory, _ = tree
+        move, memory = solver.update(half, F, memory)
+        return move.F, before, memory, across(move.slope * (move.F - before))
+
     for side in SIDES:
         half = problem.half(side, (pair[0], pair[1]))
-        move, memory[side] = solver.update(half, pair[side], memory[side])
-        pair[side] = move.F
-        uphill += (move.slope * (move.F - walk.pair[side])).sum()
+        tree = pair[side], walk.pair[side], memory[side], jnp.zeros_like(pair[side][0])
+        pair[side], _, memory[side], rise = half.by_rows(update, tree) if tiled else update(half, tree)
+        uphill += rise.sum()
     new = problem.settle((pair[W_SIDE], pair[H_SIDE]), walk.pair)
     momentum = walk.momentum.after_step(uphill > 0) if solver.accelerate else walk.momentum
     return Walk(new, walk.pair, momentum, (memory[0], memory[1]))
@@ -101,15 +110,15 @@ def step(problem: Problem, solver: Solver, walk: Walk) -> Walk:
 def resume(state: State) -> Run:
     """A run first measures its anchor, since the data or the objective may have changed."""
     unknown = jnp.full((), jnp.inf, state.setbacks.dtype)
-    anchor = Scored(state.anchor, unknown, unknown, unknown)
-    return Run(state, anchor, anchor, anchor, jnp.array(True), unknown, jnp.int32(-1), jnp.array(False))
+    blank, no = Score(unknown, unknown, unknown), jnp.array(False)
+    return Run(state, blank, state.anchor, blank, blank, jnp.array(True), no, unknown, jnp.int32(-1), no)
 
 
 def advance(problem: Problem, solver: Solver, run: Run, tol: Array, end: Array) -> Run:
     """Step until `best` is within `tol`, unless that is zero, or until step number `end`."""
 
     def unfinished(run: Run) -> Array:
-        wanted = (run.state.steps < end) & ((run.best.kkt > tol) | (tol == 0))
+        wanted = (run.state.steps < end) & ((run.score.kkt > tol) | (tol == 0))
         return (wanted | run.offered | (run.checked < run.state.steps)) & ~run.diverged
 
     return lax.while_loop(unfinished, lambda run: _stretch(problem, solver, run, end, lax.fori_loop), run)
@@ -138,41 +147,37 @@ def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any
     state, first = run.state, run.offered & (run.checked < 0)
     following = checks[state.passed]
     steps = jnp.where(run.offered, state.steps, jnp.minimum(following, end))
-    walk = repeat(state.steps, steps, lambda _, w: step(problem, solver, w), state.walk)
-    pair, rival = choose(run.offered, (run.offer.pair, run.best), (walk.pair, run.anchor))
-    scored = Scored(pair, *lax.stop_gradient(problem.measure(pair)))
+    tiled = solver.rowwise and repeat is lax.fori_loop
+    walk = repeat(state.steps, steps, lambda _, w: step(problem, solver, tiled, w), state.walk)
+    pair, rival = choose(run.offered, (run.best, run.score), (walk.pair, run.anchor))
+    scored = Score(*lax.stop_gradient(problem.measure(pair)))
 
     # Each setback widens the allowance, so that a luckily low value cannot block the way.
     allowance = (1 + state.setbacks) * problem.noise(rival.value)
     finite = jnp.isfinite(scored.value)
-    good = finite & (scored.value <= jnp.where(run.offered, run.offer.value, rival.value) + allowance)
-    good = first | (good & (~run.offered | (scored.kkt <= run.offer.kkt)))
-    best = choose(good, scored, rival)
+    good = finite & (scored.value <= jnp.where(run.offered, run.bar.value, rival.value) + allowance)
+    good = first | (good & (~run.offered | (scored.kkt <= run.bar.kkt)))
+    displaced = choose(run.offered & run.leading, walk.pair, state.anchor)
+    best, score = choose(good, (pair, scored), (displaced, rival))
 
     # Only scheduled checks steer, so that stopping and resuming changes nothing.
     steer = steps == following
-    anchor = choose(steer | first, best, run.anchor)
+    anchor, anchor_score = choose(steer | first, (best, score), (state.anchor, run.anchor))
     setbacks, hopeless = state.setbacks, jnp.array(True)
     if solver.accelerate:
         hopeless = walk.momentum.ceiling < HOPELESS
         walk = walk._replace(momentum=choose(steer, walk.momentum.after_check(~good), walk.momentum))
         memory = solver.retreat(walk.memory[0]), solver.retreat(walk.memory[1])
-        walk = choose(steer & ~good, Walk(anchor.pair, anchor.pair, walk.momentum, memory), walk)
+        walk = choose(steer & ~good, Walk(anchor, anchor, walk.momentum, memory), walk)
         setbacks = jnp.where(steer, jnp.where(good, 0, setbacks + 1), setbacks)
 
     current = (checks[state.passed - 1] == steps) | ~first
     due = current & (checks >= steps)
-    history = jnp.where(due, best.value, state.history)
-    state = State(walk, anchor.pair, setbacks, steps, state.passed + steer, history, state.signature)
+    history = jnp.where(due, score.value, state.history)
+    state = State(walk, anchor, setbacks, steps, state.passed + steer, history, state.signature)
     diverged = ~finite & (first | (hopeless & ~run.offered))
     checked = jnp.where(current, steps, -1)
+    opening, leading = jnp.where(first, scored.value, run.opening), good & ~run.offered
     return Run(
-        state,
-        anchor,
-        best,
-        run.offer,
-        jnp.array(False),
-        jnp.where(first, scored.value, run.opening),
-        checked,
-        diverged,
+        state, anchor_score, best, score, run.bar, jnp.array(False), leading, opening, checked, diverged
     )

@@ -8,10 +8,10 @@ import numpy as np
 from jax import Array, lax
 
 from ..data import Factor, SparseMatrix, Stored
-from ..data.numerics import alike
+from ..data.numerics import alike, choose
 from ..data.shards import whole
 from ..objectives.feasible import Fixed
-from ..objectives.problem import Problem
+from ..objectives.problem import Half, Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
 from ..solvers import Solver, default_solver
 from ..solvers.rows import even_start, solve_rows
@@ -95,8 +95,11 @@ def initial_state(problem: Problem, plan: Plan, inputs: Inputs, start: Any) -> S
 def solve_W(problem: Problem, objective: Objective, pair: Pair, tol: Any, limit: Any, warm: bool) -> Factor:
     """The best `W` for the `H` of `pair`. Unless `warm`, it does not depend on the `W` there."""
     half, solver = problem.half(W_SIDE, pair), default_solver(objective)
-    F = pair[W_SIDE] if warm else even_start(half)
-    return solve_rows(solver, half, F, solver.init(half, F), tol, limit)[0]
+
+    def solve(half: Half, F: Factor) -> Factor:
+        return solve_rows(solver, half, F, solver.init(half, F), tol, limit)[0]
+
+    return half.by_rows(solve, pair[W_SIDE] if warm else even_start(half))
 
 
 def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls) -> Run:
@@ -105,38 +108,44 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
     tol, end = controls.tol, jnp.minimum(run.state.steps + allowed, MAX_STEPS)
     pause = jnp.where(controls.pause < end, controls.pause, MAX_STEPS + 1)
     row_tol = problem.loss.row_tol * jnp.minimum(tol / problem.loss.tol, 1)
-    warm = not problem.half(W_SIDE, run.best.pair).separable
+    warm = not problem.half(W_SIDE, run.best).separable
 
     def attempt(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
         run, solved_at, tries = carry
         run = advance(problem, plan.solver, run, tol, jnp.minimum(end, pause))
-        steps, (_, H) = run.state.steps, run.best.pair
+        steps, (_, H) = run.state.steps, run.best
         solving = (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
-        W = solve_W(problem, objective, run.best.pair, row_tol, solving * ROW_LIMIT, warm)
+        W = solve_W(problem, objective, run.best, row_tol, solving * ROW_LIMIT, warm)
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
         # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
-        last_word = (run.best.kkt <= tol) & ((steps >= end) | (tries >= RETRIES))
+        last_word = (run.score.kkt <= tol) & ((steps >= end) | (tries >= RETRIES))
         # It may be worse within the tolerance, but never worse than the start.
-        highest = jnp.minimum(run.best.value + tol**2 * jnp.abs(run.best.loss), run.opening)
-        offer = run.offer._replace(pair=(W, H), value=highest, kkt=jnp.where(last_word, tol, jnp.inf))
-        return run._replace(offer=offer, offered=solving), steps, tries + 1
+        highest = jnp.minimum(run.score.value + tol**2 * jnp.abs(run.score.loss), run.opening)
+        bar = run.bar._replace(value=highest, kkt=jnp.where(last_word, tol, jnp.inf))
+        return (
+            run._replace(best=choose(solving, (W, H), run.best), bar=bar, offered=solving),
+            steps,
+            tries + 1,
+        )
 
     start = (run, jnp.int32(-1), jnp.int32(0))
     return lax.while_loop(lambda carry: carry[0].offered, attempt, start)[0]
 
 
 def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit:
-    state, (W, H) = run.state, run.best.pair
-    loss = problem.X.total(W, H, problem.loss.entries) if recount else run.best.loss
+    state, (W, H) = run.state, run.best
+    loss = problem.X.total(W, H, problem.loss.entries) if recount else run.score.loss
     value = loss + problem.penalty((W, H))
     collapsed = ~((W.sum(axis=1) > 0) & (H.sum(axis=1) > 0)).any()
     invalid = ~controls.valid | ~jnp.isfinite(run.opening)
-    status = jnp.where(run.best.kkt <= controls.tol, Status.CONVERGED, Status.MAX_STEPS)
+    status = jnp.where(run.score.kkt <= controls.tol, Status.CONVERGED, Status.MAX_STEPS)
     status = jnp.where(collapsed & (problem.sizes[W_SIDE].mass.sum() > 0), Status.COLLAPSED, status)
     status = jnp.where(run.diverged | ~jnp.isfinite(value), Status.DIVERGED, status)
     status = jnp.where(invalid, Status.INVALID_INPUT, status).astype(jnp.int32)
-    W, H, value, loss, kkt = (a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.best.kkt))
+    W, H, value, loss, kkt = (
+        a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.score.kkt)
+    )
     return Fit(W, H, value, loss, kkt, state.steps, status, state.history, state)
 
 
@@ -150,7 +159,7 @@ def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
         run = unroll(problem, plan.solver, run, plan.unrolled)
     # On sparse data a recount rarely helps, and is worth compiling only when it does.
     recount = plan.unrolled is not None or not isinstance(whole(inputs.X), SparseMatrix)
-    rough = problem.noise(run.best.loss) > ROUGH * run.best.loss
+    rough = problem.noise(run.score.loss) > ROUGH * run.score.loss
     return report(problem, run, controls, recount), rough & (not recount)
 
 

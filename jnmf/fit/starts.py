@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..data import Factor, Matrix, divide, dot, gram
+from ..data import Factor, Matrix, divide, dot
 from ..data.numerics import epsilon, root
 from ..objectives.problem import Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
@@ -51,16 +51,17 @@ def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]
     width = rank + OVERSAMPLING
     place = np.arange(width)[:, None]
 
-    def orthonormal(B: Factor) -> tuple[Factor, Array, Array]:
-        squares, turn = _eigh(gram(B))
+    def orthonormal(X: Matrix, G: Factor) -> tuple[Factor, Array, Array]:
+        B = X.project(G)
+        squares, turn = _eigh(X.gram(B))
         squares, turn = squares[::-1, None], turn.T[::-1]
         values = root(jnp.where(squares > 4 * epsilon(B) * squares[0, 0], squares, 0))
         return dot("kl,ln->kn", divide(turn, values), B), values, turn
 
     def power_step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         V, before, *_ = carry
-        U, _, _ = orthonormal(X.project(V))
-        V, values, turn = orthonormal(X.T.project(U))
+        U, _, _ = orthonormal(X, V)
+        V, values, turn = orthonormal(X.T, U)
         moving = ((values - before - SETTLED * values * (place > 0)) * (place < used)).sum() > 0
         return V, values, turn, U, moving
 

@@ -1,14 +1,14 @@
 """A loss as a function of one factor, with the other held fixed. It is a sum over rows."""
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, Matrix, Sum, divide, dot, gram
-from ..data.matrix import PerRow
-from ..data.numerics import diagonal_of, epsilon, root
+from ..data import Factor, Matrix, Sum, divide, dot
+from ..data.matrix import PerRow, Rows
+from ..data.numerics import across, diagonal_of, epsilon, root
 
 if TYPE_CHECKING:
     from .losses import Divergence
@@ -43,6 +43,9 @@ class Partial:
     G: Factor
     size: Size
 
+    def cut(self, rows: Rows) -> Self:
+        return replace(self, X=self.X.cut(rows), size=rows.of(self.size))
+
     def _degree(self, order: int) -> int | None:
         return None if self.loss.degree is None else self.loss.degree - order
 
@@ -75,10 +78,10 @@ class Partial:
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         """How far the loss at `F + change` lies above its tangent, and the size of the terms."""
         before, (after, steeper) = self.values(F), self._values_and_gradient(F + change)
-        excess, size = (after - before - (gradient * change).sum(axis=0), jnp.abs(before) + self.size.mass)
+        excess, size = (after - before - across(gradient * change), jnp.abs(before) + self.size.mass)
         # Values cancel long before gradients do, and a step that short is as good as quadratic.
         short = jnp.abs(excess) < SHORT * epsilon(F) * size
-        bent = ((steeper - gradient) * change).sum(axis=0) / 2
+        bent = across((steeper - gradient) * change) / 2
         return jnp.where(short, bent, excess), jnp.where(short, root(jnp.abs(bent)) * root(size), size)
 
     def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
@@ -94,7 +97,7 @@ class SplitPartial(Partial):
 
     def _bounded_curvature(self, F: Factor, push: Factor, pull: Factor) -> Factor:
         # The true one is unbounded near zero, where any point would then look stationary.
-        mass = jnp.maximum(self.size.mass, (F * push).sum(axis=0))[None]
+        mass = jnp.maximum(self.size.mass, across(F * push))[None]
         return divide(push, mass) * jnp.maximum(push, pull)
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
@@ -121,10 +124,17 @@ class Squares(Partial):
     @classmethod
     def of(cls, loss: "Loss", X: Matrix, G: Factor, size: Size) -> "Squares":
         if X.weighted:
-            shape = gram(G * root(X.T.row_weights())[None])
+            shape = X.T.gram(G * root(X.T.row_weights())[None])
             return cls(loss, X, G, size, shape, X.project(G), X.project_weights(G**2))
-        exact = gram(G)
+        exact = X.T.gram(G)
         return cls(loss, X, G, size, exact, X.project(G), diagonal_of(exact))
+
+    def cut(self, rows: Rows) -> Self:
+        return replace(
+            super().cut(rows),
+            cross=self.X.cut_projection(rows, self.G, self.cross),
+            diagonal=rows.of(self.diagonal),
+        )
 
     def hessian_times(self, F: Factor) -> Factor:
         if self.X.weighted:
@@ -135,12 +145,12 @@ class Squares(Partial):
         """Each row's second derivative in the direction `change`."""
         if self.X.weighted:
             return self.X.reduce(change, self.G, Sum(lambda x, y: y * y, None, 2))[0]
-        return (change * self.hessian_times(change)).sum(axis=0)
+        return across(change * self.hessian_times(change))
 
     def values(self, F: Factor) -> PerRow:
         if self.X.weighted:
             return super().values(F)
-        return self.size.mass / 2 + (F * (self.hessian_times(F) / 2 - self.cross)).sum(axis=0)
+        return self.size.mass / 2 + across(F * (self.hessian_times(F) / 2 - self.cross))
 
     def gradient(self, F: Factor) -> Factor:
         return super().gradient(F) if self.X.weighted else self.hessian_times(F) - self.cross

@@ -1,13 +1,15 @@
 """An objective applied to data, and its two halves: one factor free, the other fixed."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, divide, dot, tiny
-from ..data.numerics import epsilon
+from ..data.matrix import Rows
+from ..data.numerics import Tree, across, epsilon
 from .feasible import Feasible, Fixed
 from .partial import Partial, Size
 from .scale import Pin
@@ -116,6 +118,21 @@ class Half:
         terms = all(term.separable for term in self._terms(self.side))
         return terms and self.majorised and self.feasible.axis != 1
 
+    def by_rows(self, fn: Callable[["Half", Tree], Tree], tree: Tree) -> Tree:
+        """`fn(self, tree)`. Where the samples stand alone and are many, it gets them a tile at a time."""
+        if self.side != W_SIDE or not self.separable or any(t.tied_to_rows for t in self._terms(W_SIDE)):
+            return fn(self, tree)
+
+        def cut(rows: Rows) -> Half:
+            problem = replace(self.problem, feasible=(rows.of(self.feasible), self.problem.feasible[H_SIDE]))
+            return Half(problem, W_SIDE, self.G, self.loss.cut(rows))
+
+        # Each tile passes over all of `G`, so it must not be much smaller than that.
+        rank, least = len(self.G), self.G.shape[1] // 4
+        return self.loss.X.by_rows(
+            lambda rows, tree: fn(cut(rows) if rows else self, tree), tree, rank, least
+        )
+
     def pair(self, F: Factor) -> Pair:
         return (F, self.G) if self.side == W_SIDE else (self.G, F)
 
@@ -152,20 +169,24 @@ class Half:
 
     def survey(self, F: Factor) -> tuple[Array, Array]:
         """Each row's loss, and its squared residual: the length of a diagonal Newton step."""
+        blank = jnp.zeros_like(F[0])
+        return self.by_rows(lambda half, tree: (tree[0], *half._survey(tree[0])), (F, blank, blank))[1:]
+
+    def _survey(self, F: Factor) -> tuple[Array, Array]:
         values, gradient, curvature = self.loss.survey(F)
         if self.problem.penalties:  # they alone move an entry that the loss does not see
             curvature = jnp.where(curvature > 0, curvature, curvature.mean(axis=1, keepdims=True))
         curvature = positive(curvature)
         step = self.feasible.step(F, gradient + self.model(F).gradient, curvature)
-        return values, (curvature * step * step).sum(axis=0)
+        return values, across(curvature * step * step)
 
     def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> Array:
         """Twice what each row would gain by a diagonal Newton step."""
         curvature = positive(curvature)
         step = self.feasible.step(F, gradient, curvature)
         if self.feasible.axis is not None:  # the constraint's force would drown the rest
-            return (curvature * step * step).sum(axis=0)
-        return (step * (2 * gradient - curvature * step)).sum(axis=0)
+            return across(curvature * step * step)
+        return across(step * (2 * gradient - curvature * step))
 
 
 def positive(curvature: Array) -> Array:
@@ -176,4 +197,4 @@ def positive(curvature: Array) -> Array:
 def bend(model: Model, change: Factor) -> Any:
     """Each row's second derivative of a penalty's model in the direction `change`."""
     coupled = 0 if model.gram is None else dot("kl,ln->kn", model.gram, change)
-    return (change * (model.diagonal * change + coupled)).sum(axis=0)
+    return across(change * (model.diagonal * change + coupled))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..data import Factor
 from ..data.matrix import PerRow
+from ..data.numerics import across
 from ..objectives.problem import Half
 from ..objectives.terms import Objective
 
@@ -44,6 +45,11 @@ class Solver(eqx.Module):
         """Whether components that are held at zero leave its steps as they would be without them."""
         return True
 
+    @property
+    def rowwise(self) -> bool:
+        """Whether it treats rows that stand alone one by one. Its memory of them is along a last axis."""
+        return True
+
     @abc.abstractmethod
     def refusal(self, objective: Objective) -> str | None:
         """Why it cannot minimise `objective`, if it cannot."""
@@ -66,4 +72,4 @@ class Solver(eqx.Module):
 
 def move_to(new: Factor, F: Factor, curvature: Any) -> Move:
     slope = curvature * (F - new)
-    return Move(new, slope, (slope * (F - new)).sum(axis=0))
+    return Move(new, slope, across(slope * (F - new)))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor
-from ..data.numerics import epsilon, root
+from ..data.numerics import across, epsilon, root
 from ..objectives.problem import ROUNDING, Half, positive
 from ..objectives.terms import Model, Objective
 from .base import Move, Solver, move_to
@@ -57,6 +57,10 @@ class ProjectedGradient(Solver):
     @property
     def ignores_dead_components(self) -> bool:
         return self.optimizer is None  # an optimiser's units are means over all components
+
+    @property
+    def rowwise(self) -> bool:
+        return self.optimizer is None
 
     def refusal(self, objective: Objective) -> str | None:
         return None
@@ -108,7 +112,7 @@ def _own_step(half: Half, F: Factor, memory: Memory, lower: Any) -> tuple[Move, 
         total = gradient + model.gradient
         new = half.feasible.project(F - total / metric, metric, lower)
         excess, size = half.loss.excess(F, new - F, gradient)
-        noise, reach = ROUNDING * epsilon(F) * size, (curvature * (new - F) ** 2).sum(axis=0)
+        noise, reach = ROUNDING * epsilon(F) * size, across(curvature * (new - F) ** 2)
         held, caution = adapt(memory.caution, excess, noise, reach, 1)
         if half.feasible.axis == 1:  # the constraint ties the rows together
             held = jnp.broadcast_to((excess - noise - memory.caution * reach / 2).sum() <= 0, held.shape)

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from ..data import Factor, divide, dot
 from ..data.checks import on_cpu
-from ..data.numerics import diagonal_of, root
+from ..data.numerics import across, diagonal_of, root
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
 from ..objectives.terms import Model, Objective
@@ -86,7 +86,7 @@ def _weighted_step(half: Half, loss: Squares, model: Model, F: Factor, order: Ar
     gradient = loss.gradient(F)
     cross = scale * dot("kl,ln->kn", loss.gram, scale * F) - gradient
     change = _sweep(half, F, order, couplings, cross - _slope_at_zero(model, F), model.diagonal) - F
-    descent = -((gradient + model.gradient) * change).sum(axis=0)
+    descent = -across((gradient + model.gradient) * change)
     length = jnp.clip(divide(descent, loss.along(change) + bend(model, change), 1), 0, 1)
     return jnp.maximum(F + length[None] * change, 0)
 
@@ -127,7 +127,8 @@ def _sweep(
         copies = [None if S is None else S * F for S in scales]
         return lax.fori_loop(0, len(order), component, (F, copies), unroll=1 if on_cpu() else UNROLL)[0]
 
-    return half.loss.X.by_rows(descend, F, offset, gain, *(S for _, S in couplings))
+    given = offset, gain, *(S for _, S in couplings)
+    return half.loss.X.by_rows(lambda rows, F: descend(F, *(rows.of(given) if rows else given)), F, len(F))
 
 
 def _row(a: Array, k: Array) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ..data import Factor, divide
-from ..data.numerics import epsilon
+from ..data.numerics import across, epsilon
 from ..objectives.problem import ROUNDING, Half
 from .base import Solver
 from .momentum import Momentum
@@ -48,7 +48,7 @@ def solve_rows(
         F, previous, momentum, memory, _ = progress
         start = half.feasible.enter(solver.extrapolate(F, previous, momentum.now, barrier))
         move, memory = solver.update(half, start, memory)
-        restart = pooled((move.slope * (move.F - F)).sum(axis=0)) > 0
+        restart = pooled(across(move.slope * (move.F - F))) > 0
         return Progress(move.F, F, momentum.after_step(restart), memory, pooled(move.gain))
 
     def one_round(carry: tuple[Progress, Array, Array, Array]) -> tuple[Progress, Array, Array, Array]:

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 import scipy.sparse
 
+from ..data import ShardedMatrix, SparseMatrix
 from ..data.stored import canonical
 from ..files import replacing
 from ..fit import Fit
@@ -64,11 +65,25 @@ def _contents(value: Any) -> Any:
         return value.__code__, value.__defaults__, value.__kwdefaults__, dict(outer.nonlocals), data
     if isinstance(value, Function):
         return value.source, value.arrays
+    if isinstance(value, SparseMatrix):
+        return _in_format_1(value, 1)
+    if isinstance(value, ShardedMatrix) and isinstance(value.parts, SparseMatrix):
+        return "SparseMatrix", *_in_format_1(value.parts, value.split.count), value.split
     if isinstance(value, eqx.Module):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
     if isinstance(value, dict):
         return sorted(value.items(), key=lambda item: str(item[0]))
     return value if isinstance(value, list | tuple | np.ndarray) else ()
+
+
+def _in_format_1(matrix: SparseMatrix, devices: int) -> tuple[Any, ...]:
+    """Its fields as the format counts them: with 32-bit indices, and each device's chunks sorted."""
+    matrix = jax.device_get(matrix)
+    rows = np.reshape(matrix.by_column.rows, (devices, -1))
+    order = np.lexsort((rows.ravel(), np.arange(devices).repeat(rows.shape[1])))
+    by_column, flip = jax.tree.map(lambda a: a[order], (matrix.by_column, matrix.flip))
+    chunks = (dataclasses.replace(c, columns=c.columns.astype(np.int32)) for c in (matrix.by_row, by_column))
+    return matrix.values, *chunks, flip, matrix.shape
 
 
 class Checkpoint:

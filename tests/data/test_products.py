@@ -68,6 +68,19 @@ def test_the_layout_keeps_every_entry(density):
     np.testing.assert_array_equal(prepared.todense(), A.toarray())
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("shape", [(2**16, 50), (50, 2**16), (2**16 + 1, 50), (50, 2**16 + 1)])
+def test_products_hold_where_indices_widen_and_chunks_are_in_bands(shape, frozen):
+    A = scipy.sparse.random_array(shape, density=0.01, rng=0, dtype=np.float32).tolil()
+    A[-1, -1] = 1
+    W, H = (F.astype(np.float32) for F in start(shape))
+    found = jax.jit(lambda A: (bind(A).project(H), bind(A).T.project(W.T)))(
+        stored.as_stored(A, frozen=frozen)
+    )
+    np.testing.assert_allclose(found[0], H @ A.T, rtol=1e-5)
+    np.testing.assert_allclose(found[1], W.T @ A, rtol=1e-5)
+
+
 def test_similar_matrices_share_a_layout_size():
     a, b = (jnmf.prepare(scipy.sparse.random_array((300, 200), density=d, rng=0)) for d in (0.0400, 0.0402))
     assert jax.tree.map(np.shape, a) == jax.tree.map(np.shape, b)

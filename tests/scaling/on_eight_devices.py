@@ -13,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 import jnmf
 from jnmf.data import VANISHES, Sum, as_weights, bind, matrix
 from jnmf.workflows import batches
-from tests.helpers import RANK, close, distance, matched, noisy, planted, ring, start
+from jnmf.workflows.checkpoints import fingerprint
+from tests.helpers import RANK, close, distance, matched, noisy, planted, ring, start, tall
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -256,3 +257,8 @@ def test_a_sweep_of_a_function_runs_on_many_devices():
 def test_a_sweep_takes_sharded_data():
     found, alone = (jnmf.sweep(data, [1, RANK], holdout=0.2) for data in (jnmf.shard(S), jnmf.prepare(S)))
     np.testing.assert_allclose(found.table()["heldout"], alone.table()["heldout"], rtol=1e-6)
+
+
+def test_a_sharded_matrix_keeps_its_fingerprint_of_format_1():
+    expected = "879c161c8256cdacc4862ba03d746180096fee0e4c8d403c80411c51478753e5"
+    assert fingerprint(jnmf.shard(tall())) == expected

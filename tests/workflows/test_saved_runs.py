@@ -9,6 +9,8 @@ import scipy.sparse
 
 import jnmf
 from jnmf.fit.job import Job
+from jnmf.workflows.checkpoints import fingerprint
+from tests.helpers import tall
 
 FIXTURES = Path(__file__).parent / "fixtures"
 CELLS = np.arange(40 * 30).reshape(40, 30)
@@ -30,3 +32,8 @@ def test_a_run_resumes_without_starting_again(tmp_path, monkeypatch, run):
     W, H = fit.W.astype(float), fit.H.astype(float)
     value = ((X - W @ H) ** 2).sum() / 2 + 0.5 * H[0] @ H[1] + 0.25 * W.sum()
     assert fit.converged and fit.value == pytest.approx(value, rel=1e-5)
+
+
+def test_a_tall_matrix_keeps_its_fingerprint():
+    expected = "b1bb9d8b2a300413b5ea1414942d34f3036c9be5df23cffd5302eb94b5cb6f62"
+    assert fingerprint(jnmf.prepare(tall())) == expected

@@ -1,0 +1,84 @@
+"""Many rows are worked on a tile at a time, which saves memory and changes no result."""
+
+import contextlib
+
+import jax
+import numpy as np
+import optax
+import pytest
+import scipy.sparse
+
+import jnmf
+from jnmf.data import layout, matrix, numerics, sparse
+from jnmf.fit import job
+from tests.helpers import LOSSES, RANK, close, distance, noisy, ring, start, stored
+
+SHAPE = (61, 20)
+X = noisy(SHAPE, dtype=float)
+OMEGA = np.random.default_rng(0).integers(0, 4, SHAPE).astype(float)
+LISTED = jnmf.weights.sparse(scipy.sparse.csr_array(OMEGA), 0.3)
+KNOWN = np.where(OMEGA[:, :RANK] == 0, 0.5, np.nan)
+
+
+@contextlib.contextmanager
+def as_if_large():
+    """Tiles of 7 rows, of which the last overlaps, and every other measure for large input."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(matrix, "LARGE_FACTOR", 30)
+        patch.setattr(matrix, "FACTOR_TILE", 21)
+        patch.setattr(numerics, "COPIED", 30)
+        patch.setattr(numerics, "MANY_ROWS", 5)
+        patch.setattr(layout, "BAND", 8)
+        patch.setattr(sparse, "tile_chunks", lambda: 8)
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
+
+
+CASES = {
+    "squared": ("sparse", jnmf.pe_nmf(0.1, 0.1), {}),
+    "weighted, fixed": ("dense", jnmf.frobenius(OMEGA), {"fixed": (KNOWN, None)}),
+    "weighted KL": ("dense", jnmf.kl(OMEGA), {}),
+    "KL over a background": ("sparse", jnmf.kl(LISTED) + jnmf.l1(0.1, on="W"), {}),
+    "beta": ("sparse", LOSSES["beta"](), {}),
+    "simplex": ("sparse", jnmf.frobenius() + jnmf.simplex(on="W"), {"solver": jnmf.ProjectedGradient()}),
+    "coupled rows": ("dense", jnmf.frobenius() + jnmf.graph(ring(61), 0.1, on="W"), {}),
+    "a strength per row": ("dense", jnmf.frobenius() + jnmf.l1(OMEGA[:, :1] / 9, on="W"), {}),
+    "an optimiser": ("dense", jnmf.kl(), {"solver": jnmf.ProjectedGradient(optax.adam(0.01))}),
+}
+
+
+def test_tiles_change_no_fit(x64):
+    def fits():
+        return {
+            name: jnmf.factorize(stored(X, storage), RANK, objective, init=start(SHAPE), max_steps=12, **more)
+            for name, (storage, objective, more) in CASES.items()
+        }
+
+    with as_if_large():
+        tiled = fits()
+    for name, whole in fits().items():
+        assert distance(tiled[name].W, whole.W) < 1e-9 and distance(tiled[name].H, whole.H) < 1e-9, name
+        assert tiled[name].value == close(whole.value, 1e-9) and tiled[name].kkt == close(whole.kkt, 1e-6)
+
+
+def test_tiles_change_no_gradient(x64):
+    def gradients():
+        S = stored(X, "sparse")
+
+        def total(values, adjoint):
+            return (jnmf.factorize(S.with_values(values), RANK, max_steps=8, adjoint=adjoint).W ** 2).sum()
+
+        return [jax.grad(total)(S.values, adjoint) for adjoint in (jnmf.Implicit(), jnmf.Unrolled())]
+
+    with as_if_large():
+        tiled = gradients()
+    assert all(distance(a, b) < 1e-6 for a, b in zip(tiled, gradients(), strict=True))
+
+
+@pytest.mark.parametrize("loss", ["frobenius", "kl"])
+def test_a_tall_fit_holds_few_copies_of_w(loss):
+    rows, rank = 400_000, 20
+    tall = scipy.sparse.csr_array((np.ones(rows, np.float32), (np.arange(rows), np.arange(rows) % 500)))
+    memory = job._run.lower(job.Job.of(tall, rank, LOSSES[loss]())).compile().memory_analysis()
+    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 9 * 4 * rows * rank
