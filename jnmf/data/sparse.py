@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from .checks import on_cpu
 from .layout import Chunks, Slots, take, take_slots
 from .matrix import Block, Factor, Matrix, PerRow, Rows, Sum, evaluate, reduce_tiles, tile_chunks, window
 from .numerics import dot, epsilon
@@ -218,7 +220,20 @@ def _tile_size(chunks: int) -> int:
 
 
 def _predict(rows: Array, columns: Array, Ft: Array, Gt: Array) -> Slots:
-    return dot("tck,tk->tc", take(Gt, columns), take(Ft, rows))
+    return (_fused_products if on_cpu() else _products)(take(Gt, columns), take(Ft, rows))
+
+
+def _products(gathered: Array, own: Array) -> Slots:
+    return dot("tck,tk->tc", gathered, own)
+
+
+@jax.custom_jvp
+def _fused_products(gathered: Array, own: Array) -> Slots:
+    """XLA hands a product or a plain sum to a library, for which all that is gathered must be stored."""
+    return lax.reduce(gathered * own[:, None], np.zeros((), own.dtype), lambda a, b: a - -b, (2,))
+
+
+_fused_products.defjvp(lambda primals, tangents: jax.jvp(_products, primals, tangents))
 
 
 def predictions(chunks: Chunks, Ft: Array, Gt: Array) -> Slots:

@@ -67,6 +67,10 @@ class Job(eqx.Module):
         value, loss, _ = self.inputs.objective.evaluate(self.inputs.X, fit.W, fit.H)
         return replace(fit, value=value, loss=loss)
 
+    def components(self) -> Array:
+        """`H` alone, which spares the last solve for `W`."""
+        return _run(replace(self, controls=self.controls._replace(finish=np.False_)))[0].H
+
     def first_pair(self) -> tuple[Array, Array]:
         """The `(W, H)` that its named start stands for. Jobs that differ only in penalties can share it."""
         return _first_pair(self)

@@ -41,7 +41,8 @@ class Inputs(NamedTuple):
 class Controls(NamedTuple):
     """How it is solved. `start` is a key, a pair `(W, H)` or a state.
 
-    At step number `pause` it returns, without the work that ends a fit.
+    At step number `pause` it returns, without the work that ends a fit. Unless `finish`, it stops at the
+    tolerance without solving for `W`.
     """
 
     start: Any
@@ -49,6 +50,7 @@ class Controls(NamedTuple):
     max_steps: Any
     valid: Any
     pause: Any = np.int32(MAX_STEPS)
+    finish: Any = np.True_
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
         run, solved_at, tries = carry
         run = advance(problem, plan.solver, run, tol, jnp.minimum(end, pause))
         steps, (_, H) = run.state.steps, run.best
-        solving = (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
+        solving = controls.finish & (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
         W = solve_W(problem, objective, run.best, row_tol, solving * ROW_LIMIT, warm)
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))

@@ -56,7 +56,10 @@ def solve_rows(
         after = lax.fori_loop(0, ROUND, step, before)
         # No residual can fall below the rounding error of the gradient.
         floor = (ROUNDING * epsilon(F)) ** 2 * size.mass
-        wanted = pooled(tol**2 * size.misfit(half.loss.values(after.F)) + floor)
+        # The last round needs no look. This is a loop, as a `cond` under `vmap` would copy `X` per member.
+        looks = (count + ROUND < limit) * 1
+        values = lax.fori_loop(0, looks, lambda i, _: half.loss.values(after.F + i), size.mass)
+        wanted = pooled(tol**2 * size.misfit(values) + floor)
         swinging = ~(after.gain <= 4 * gain)
         after = after._replace(
             F=jnp.where(active, after.F, before.F), momentum=after.momentum.after_check(swinging)

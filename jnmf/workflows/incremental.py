@@ -12,8 +12,10 @@ from ..data.sources import as_source, read_rows
 from ..fit.online import Online
 from ..objectives.summary import Summary
 from ..objectives.terms import Objective, Shapes
-from .passes import FIRST_LIMIT
+from ..solvers.rows import ROUND
 
+# Half-steps on the W of a batch.
+LIMIT = 4 * ROUND
 # The weight of past rows falls as this power of their share, since their W came from an older H.
 FORGETTING = 4
 
@@ -55,6 +57,6 @@ def learn(
 
 @jax.jit
 def _absorb(online: Online, X: Any, count: Any, H: Any, past: Summary, shares: Any) -> tuple[Any, Summary]:
-    _, tally = online.visit(X, count, np.zeros((len(H), X.shape[0]), H.dtype), H, FIRST_LIMIT)
+    _, tally = online.visit(X, count, np.zeros((len(H), X.shape[0]), H.dtype), H, LIMIT)
     H, _, summary = online.improve(past.plus(tally.summary, *shares), H)
     return H, summary

@@ -22,8 +22,6 @@ from ..solvers.momentum import Momentum
 from ..solvers.rows import ROUND
 from .checkpoints import FORMAT
 
-# Half-steps on a block's W in the first pass, which has no earlier W to go on from.
-FIRST_LIMIT = 4 * ROUND
 SAVE_SECONDS = 60
 ZERO: Any = np.float32(0)
 
@@ -131,7 +129,7 @@ class Passes:
         """One block behind, so that the next is read while the device works."""
         pending: list[Any] = []
         size = self.blocks.size
-        limit = np.int32(ROW_LIMIT if solve else ROUND if place.passes else FIRST_LIMIT)
+        limit = np.int32(ROW_LIMIT if solve else ROUND)
         for start, rows in self.blocks(int(place.done)):
             block = self.place_block(rows, size, start, check=place.passes == 0)
             yield from pending

@@ -9,8 +9,9 @@ import numpy as np
 
 from ..data.blocks import Blocks, Placer
 from ..data.checks import is_traced, read_key, whole_number
-from ..fit import Fit, factorize
+from ..fit import Fit
 from ..fit.arguments import check_objective, read_factor
+from ..fit.job import Job
 from ..fit.online import Online
 from ..objectives.losses import FROBENIUS, scalar
 from ..objectives.terms import H_SIDE, Objective, Shapes
@@ -109,7 +110,7 @@ def _fit_sample(
         for start, rows in blocks():  # to name the entry by its row in the data
             place_block(rows, blocks.size, start)
         raise
-    return factorize(X, rank, objective, allow_negative=place_block.allow_negative, **options).H
+    return Job.of(X, rank, objective, allow_negative=place_block.allow_negative, **options).components()
 
 
 def _on_a_share(objective: Objective, share: float) -> Objective:
