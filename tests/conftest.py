@@ -25,6 +25,18 @@ def _release_compiled_programs():
 
 
 @pytest.fixture
+def accelerator(monkeypatch):
+    """Call it, and from then on jnmf makes the choices that it makes for a GPU."""
+
+    def pretend():
+        monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+        jax.clear_caches()
+
+    yield pretend
+    jax.clear_caches()
+
+
+@pytest.fixture
 def compilations():
     """A list that grows by one each time XLA compiles."""
     seen = []

@@ -11,7 +11,7 @@ from .numerics import dot
 
 
 class Dense(Matrix):
-    """`values` keeps one row per sample; transposing only sets `flipped`, and cutting only `first` and `length`."""
+    """`values` keeps one row per sample. Transposing only sets `flipped`, and a cut `first` and `length`."""
 
     values: Array
     weights: Array | None = None

@@ -26,6 +26,8 @@ WIDTHS, LONG_ROWS = (4, 8, 16), (12, 48)
 # The transpose's chunks are taken a band of this many rows at a time, so that the rows of W which they
 # gather are in the cache.
 BAND = 2**13
+# From here on, 16-bit columns save enough memory to be worth the kernels that widen them.
+MANY_CHUNKS = 2**15
 
 
 def take(a: Array, index: Array) -> Array:
@@ -184,7 +186,7 @@ def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int, sizes: Any) -> t
     counts[: ends[-1]] = width
     counts[ends[lengths > 0] - 1] = (lengths[lengths > 0] - 1) % width + 1
     stored = np.tri(width + 1, width, -1, dtype=bool).take(counts, axis=0)
-    index = np.dtype(np.uint16 if columns <= 2**16 else np.int32)
+    index = np.dtype(np.uint16 if columns <= 2**16 and total >= MANY_CHUNKS else np.int32)
     return Chunks(rows, _spread(indices, stored, columns - 1, index), counts), stored
 
 

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 Tree = TypeVar("Tree")
 
-COPIED, MANY_ROWS = 2**20, 2**11
+# The largest array that `choose` copies, and the most rows that `across` sums directly.
+COPIED, MANY_ROWS = 2**20, 2**12
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:

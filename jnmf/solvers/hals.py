@@ -9,6 +9,8 @@ from jax import Array, lax
 
 from ..data import Factor, divide, dot
 from ..data.checks import on_cpu
+from ..data.layout import take
+from ..data.matrix import Rows
 from ..data.numerics import across, diagonal_of, root
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
@@ -19,8 +21,11 @@ from .damping import damped
 SWEEPS = 3
 # Half-steps cycle through this many different orders of the components.
 ORDERS = 31
-# On an accelerator, each turn of a loop costs more than a component's own kernels.
-UNROLL = 8
+# Taking the components in blocks of this many reads the factor less often. An accelerator also unrolls
+# them, since each turn of a loop costs it more than a component's own kernels.
+BLOCK = 8
+# The rank from which blocks pay on a CPU.
+BLOCKS_ON_CPU = 64
 
 
 class Memory(NamedTuple):
@@ -110,25 +115,51 @@ def _sweep(
     gain = half.feasible.mask(divide(1, curvature))
     offset = half.feasible.hold(jnp.where(curvature > 0, cross * gain, jnp.where(cross < 0, 0, F)))
 
-    def descend(F: Factor, offset: Factor, gain: Array, *scales: Any) -> Factor:
-        def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
-            (F, copies), k = carry, _row(order, i)
-            rest: Any = 0
-            for A, S, copy in zip(others, scales, copies, strict=True):
-                product = dot("l,ln->n", _row(A, k), F if S is None else copy)
-                rest += product if S is None else _row(S, k) * product
-            row = jnp.maximum(_row(offset, k) - _row(gain, k) * rest, 0)
-            copies = [
-                None if S is None else _put(copy, _row(S, k) * row, k)
-                for S, copy in zip(scales, copies, strict=True)
-            ]
-            return _put(F, row, k), copies
+    scales = [S for _, S in couplings]
+    in_blocks = scales[0] is None and len(F) >= (BLOCKS_ON_CPU if on_cpu() else 2 * BLOCK)
 
-        copies = [None if S is None else S * F for S in scales]
-        return lax.fori_loop(0, len(order), component, (F, copies), unroll=1 if on_cpu() else UNROLL)[0]
+    def sweep(rows: Rows | None, F: Factor) -> Factor:
+        own = (offset, gain, scales) if rows is None else rows.of((offset, gain, scales))
+        return _in_blocks(F, order, others[0], *own[:2]) if in_blocks else _descend(F, order, others, *own)
 
-    given = offset, gain, *(S for _, S in couplings)
-    return half.loss.X.by_rows(lambda rows, F: descend(F, *(rows.of(given) if rows else given)), F, len(F))
+    return half.loss.X.by_rows(sweep, F, len(F))
+
+
+def _descend(
+    F: Factor, order: Array, others: list[Array], offset: Factor, gain: Array, scales: list[Any]
+) -> Factor:
+    def component(i: Array, carry: tuple[Factor, list[Any]]) -> tuple[Factor, list[Any]]:
+        (F, copies), k = carry, _row(order, i)
+        rest: Any = 0
+        for A, S, copy in zip(others, scales, copies, strict=True):
+            product = dot("l,ln->n", _row(A, k), F if S is None else copy)
+            rest += product if S is None else _row(S, k) * product
+        row = jnp.maximum(_row(offset, k) - _row(gain, k) * rest, 0)
+        copies = [
+            None if S is None else _put(copy, _row(S, k) * row, k)
+            for S, copy in zip(scales, copies, strict=True)
+        ]
+        return _put(F, row, k), copies
+
+    copies = [None if S is None else S * F for S in scales]
+    return lax.fori_loop(0, len(order), component, (F, copies), unroll=1 if on_cpu() else BLOCK)[0]
+
+
+def _in_blocks(F: Factor, order: Array, A: Array, offset: Factor, gain: Array) -> Factor:
+    """The same descent, for one coupling. A single product gives the pull on a block from outside it."""
+    rank = len(F)
+    # The last block of a sweep is filled up with a component that does not exist.
+    blocks = jnp.pad(order.reshape(-1, rank), ((0, 0), (0, -rank % BLOCK)), constant_values=rank)
+
+    def block(F: Factor, ks: Array) -> tuple[Factor, None]:
+        own, pulls, offsets, gains = (take(a, jnp.minimum(ks, rank - 1)) for a in (F, A, offset, gain))
+        inside = ks[:, None] == jnp.arange(rank)[None]
+        outer = dot("bl,ln->bn", jnp.where(inside.any(axis=0, keepdims=True), 0, pulls), F)
+        inner = dot("bl,cl->bc", pulls, inside.astype(F.dtype))
+        new = _descend(own, jnp.arange(BLOCK), [inner], offsets - gains * outer, gains, [None])
+        return F.at[ks].set(new, mode="drop"), None
+
+    return lax.scan(block, F, blocks.reshape(-1, BLOCK))[0]
 
 
 def _row(a: Array, k: Array) -> Array:

@@ -1,5 +1,6 @@
 """Solving for one factor: a solver's half-step, repeated until every row is stationary."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -32,12 +33,13 @@ def even_start(half: Half) -> Factor:
 
 
 def solve_rows(
-    solver: Solver, half: Half, F: Factor, memory: Any, tol: Any, limit: Any
+    solver: Solver, half: Half, F: Factor, memory: Any, tol: Any, limit: Any, brief: bool = False
 ) -> tuple[Factor, Any]:
     """Take up to `limit` half-steps from `F`, until each row's residual is within `tol`.
 
     Rows that stand alone have their own momentum and stop on their own, so that a row's result
-    does not depend on the others.
+    does not depend on the others. If the limit is often `brief`, more is compiled so that the last round
+    does not evaluate the loss.
     """
     size, barrier = half.loss.size, half.problem.loss.barrier
 
@@ -56,10 +58,10 @@ def solve_rows(
         after = lax.fori_loop(0, ROUND, step, before)
         # No residual can fall below the rounding error of the gradient.
         floor = (ROUNDING * epsilon(F)) ** 2 * size.mass
-        # The last round needs no look. This is a loop, as a `cond` under `vmap` would copy `X` per member.
-        looks = (count + ROUND < limit) * 1
-        values = lax.fori_loop(0, looks, lambda i, _: half.loss.values(after.F + i), size.mass)
-        wanted = pooled(tol**2 * size.misfit(values) + floor)
+        values: Any = half.loss.values
+        if brief:
+            values = functools.partial(lax.cond, count + ROUND < limit, values, lambda _: size.mass)
+        wanted = pooled(tol**2 * size.misfit(values(after.F)) + floor)
         swinging = ~(after.gain <= 4 * gain)
         after = after._replace(
             F=jnp.where(active, after.F, before.F), momentum=after.momentum.after_check(swinging)

@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import jnmf
-from jnmf.data import VANISHES, Sum, as_weights, bind, matrix, scatter, sparse, stored
+from jnmf.data import VANISHES, Sum, as_weights, bind, layout, matrix, scatter, sparse, stored
 from tests.helpers import start
 
 SHAPE = (150, 70)
@@ -70,7 +70,8 @@ def test_the_layout_keeps_every_entry(density):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("shape", [(2**16, 50), (50, 2**16), (2**16 + 1, 50), (50, 2**16 + 1)])
-def test_products_hold_where_indices_widen_and_chunks_are_in_bands(shape, frozen):
+def test_products_hold_where_indices_widen_and_chunks_are_in_bands(monkeypatch, shape, frozen):
+    monkeypatch.setattr(layout, "MANY_CHUNKS", 1)
     A = scipy.sparse.random_array(shape, density=0.01, rng=0, dtype=np.float32).tolil()
     A[-1, -1] = 1
     W, H = (F.astype(np.float32) for F in start(shape))

@@ -29,6 +29,7 @@ def as_if_large():
         patch.setattr(numerics, "COPIED", 30)
         patch.setattr(numerics, "MANY_ROWS", 5)
         patch.setattr(layout, "BAND", 8)
+        patch.setattr(layout, "MANY_CHUNKS", 1)
         patch.setattr(sparse, "tile_chunks", lambda: 8)
         jax.clear_caches()
         yield

@@ -227,10 +227,27 @@ def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
     ("solver", "loss"), [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "huber")]
 )
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_each_solver_lowers_for_accelerators_at_full_precision(solver, loss, platform):
-    fit = jax.jit(
-        lambda X: jnmf.factorize(X, RANK, LOSSES[loss](), solver=SOLVERS[solver](), init="random").W
-    )
+def test_each_solver_lowers_for_accelerators_at_full_precision(accelerator, solver, loss, platform):
+    accelerator()
+    fit = jax.jit(lambda X: jnmf.factorize(X, 17, LOSSES[loss](), solver=SOLVERS[solver](), init="random").W)
     text = fit.trace(stored(noisy(), "sparse")).lower(lowering_platforms=(platform,)).as_text()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products and all("HIGHEST" in line for line in products)
+
+
+def test_the_choices_for_an_accelerator_change_no_result(x64, accelerator):
+    """Rank 19 is swept in blocks, the last of them short."""
+    X, pair = noisy(dtype=float), start(rank=19)
+    known = np.where(pair[1][:2] > 0.5, 0.5, np.nan)
+
+    def total(strength):
+        objective, rule = jnmf.pe_nmf(strength, 0.1), jnmf.Unrolled()
+        return jnmf.factorize(X, 19, objective, init=pair, fixed=known, max_steps=5, adjoint=rule).W.sum()
+
+    def results():
+        counts = jnmf.factorize(stored(X, "sparse"), 19, jnmf.kl(), init=pair, tol=0, max_steps=5)
+        return *jax.value_and_grad(total)(0.1), counts.W
+
+    expected = results()
+    accelerator()
+    assert all(distance(a, b) < 1e-9 for a, b in zip(results(), expected, strict=True))
