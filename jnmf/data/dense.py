@@ -6,8 +6,9 @@ from typing import Any, Self
 import equinox as eqx
 from jax import Array
 
-from .matrix import Block, Factor, Matrix, PerRow, Rows, Sum, reduce_tiles, window
+from .matrix import Block, Factor, Matrix, PerRow, Sum, reduce_tiles
 from .numerics import dot
+from .rows import Rows, window
 
 
 class Dense(Matrix):

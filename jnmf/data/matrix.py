@@ -15,7 +15,8 @@ from jax import Array, lax
 from jaxtyping import Float
 
 from .checks import on_cpu
-from .numerics import Tree, dot, gram
+from .numerics import dot, gram
+from .rows import Rows, window
 
 Factor = Float[Array, "rank rows"]
 PerRow = Float[Array, " rows"]
@@ -36,21 +37,6 @@ class Sum(NamedTuple):
     fn: Callable[[Array, Array], Array]
     onto: Array | None = None
     degree: int | None = None
-
-
-class Rows(NamedTuple):
-    """`size` rows from number `start`."""
-
-    start: Array
-    size: int
-
-    def of(self, tree: Any) -> Any:
-        """Their part of each array, along its last axis. What is the same for all rows stays whole."""
-        return jax.tree.map(lambda a: window(a, self.start, self.size, a.ndim - 1) if _by_row(a) else a, tree)
-
-
-def _by_row(a: Any) -> bool:
-    return jnp.shape(a)[-1:] not in ((), (1,))
 
 
 class Matrix(eqx.Module):
@@ -110,7 +96,7 @@ class Matrix(eqx.Module):
         return self.project_weights(jnp.ones((1, self.shape[1]), self.dtype))[0]
 
     def cut(self, rows: Rows) -> Self:
-        """Some rows, for `by_rows`. They cannot be transposed."""
+        """Some rows, as a matrix that cannot be transposed or cut again."""
         raise NotImplementedError
 
     def tile_rows(self, rank: int) -> int:
@@ -133,34 +119,6 @@ class Matrix(eqx.Module):
         """The part of `project(G)` that belongs to `rows`."""
         return rows.of(projection)
 
-    def by_rows(self, fn: Callable[[Rows | None, Tree], Tree], tree: Tree, rank: int, least: int = 1) -> Tree:
-        """Update `tree` by `fn`, which gets a tile of rows and its part of the tree, or `None` and all."""
-        n, size = self.shape[0], max(self.tile_rows(rank), least)
-        if size >= n:
-            return fn(None, tree)
-
-        def tile(i: Any) -> Rows:
-            return Rows(jnp.minimum(i * size, n - size), size)
-
-        def read(i: Any, result: Tree) -> Tree:
-            return tile(i).of(jax.tree.map(lambda first, now: now if _by_row(now) else first, tree, result))
-
-        def update(i: Array, carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
-            (result, given), rows = carry, tile(i)
-            # The last tile overlaps the one before it, whose rows are already done.
-            fresh = rows.start + jnp.arange(size) >= i * size
-
-            def put(whole: Array, old: Array, new: Array) -> Array:
-                if not _by_row(whole):
-                    return new
-                return lax.dynamic_update_slice_in_dim(whole, jnp.where(fresh, new, old), rows.start, -1)
-
-            # A tile is read in the turn before its own, or XLA copies whole arrays so as not to overwrite it.
-            result = jax.tree.map(put, result, given, fn(rows, given))
-            return result, read(i + 1, result)
-
-        return lax.fori_loop(0, -(-n // size), update, (tree, read(0, tree)))[0]
-
 
 class Block(NamedTuple):
     """Some dense rows of a matrix."""
@@ -178,10 +136,6 @@ def tile_cells() -> int:
 def tile_chunks() -> int:
     """The same for the sparse layout, where an accelerator wants few launches."""
     return 2**12 if on_cpu() else 2**18
-
-
-def window(a: Array, start: Array, size: int, axis: int) -> Array:
-    return lax.dynamic_slice_in_dim(a, start, size, axis, allow_negative_indices=False)
 
 
 def evaluate(request: Sum, block: Block, y: Array) -> Array:

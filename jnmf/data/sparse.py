@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from .checks import on_cpu
 from .layout import Chunks, Slots, take, take_slots
-from .matrix import Block, Factor, Matrix, PerRow, Rows, Sum, evaluate, reduce_tiles, tile_chunks, window
+from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_chunks
 from .numerics import dot, epsilon
+from .rows import Rows, window
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
 TOTAL_ACCURACY = 1e-4

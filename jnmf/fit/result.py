@@ -43,6 +43,15 @@ class Status(enum.IntEnum):
     """A traced input was negative or not finite, or the objective was not finite at the start."""
 
 
+def status_of(W: Any, H: Any, mass: Any, converged: Any, diverged: Any) -> Any:
+    """For factors as components x rows, and data of this `mass`. NumPy input compiles nothing."""
+    xp: Any = jnp if is_traced(W) else np
+    collapsed = ~((W.sum(axis=1) > 0) & (H.sum(axis=1) > 0)).any() & (mass > 0)
+    status = xp.where(converged, Status.CONVERGED, Status.MAX_STEPS)
+    status = xp.where(collapsed, Status.COLLAPSED, status)
+    return xp.where(diverged, Status.DIVERGED, status).astype(np.int32)
+
+
 class History(NamedTuple):
     """The objective at each convergence check."""
 

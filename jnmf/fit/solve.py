@@ -16,7 +16,7 @@ from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
 from ..solvers import Solver, default_solver
 from ..solvers.rows import even_start, solve_rows
 from .loop import Run, State, advance, begin, resume, unroll
-from .result import MAX_STEPS, Fit, Status
+from .result import MAX_STEPS, Fit, Status, status_of
 from .starts import named_start
 
 # Half-steps allowed in a solve for W.
@@ -139,11 +139,8 @@ def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit
     state, (W, H) = run.state, run.best
     loss = problem.X.total(W, H, problem.loss.entries) if recount else run.score.loss
     value = loss + problem.penalty((W, H))
-    collapsed = ~((W.sum(axis=1) > 0) & (H.sum(axis=1) > 0)).any()
-    invalid = ~controls.valid | ~jnp.isfinite(run.opening)
-    status = jnp.where(run.score.kkt <= controls.tol, Status.CONVERGED, Status.MAX_STEPS)
-    status = jnp.where(collapsed & (problem.sizes[W_SIDE].mass.sum() > 0), Status.COLLAPSED, status)
-    status = jnp.where(run.diverged | ~jnp.isfinite(value), Status.DIVERGED, status)
+    invalid, diverged = ~controls.valid | ~jnp.isfinite(run.opening), run.diverged | ~jnp.isfinite(value)
+    status = status_of(W, H, problem.sizes[W_SIDE].mass.sum(), run.score.kkt <= controls.tol, diverged)
     status = jnp.where(invalid, Status.INVALID_INPUT, status).astype(jnp.int32)
     W, H, value, loss, kkt = (
         a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.score.kkt)

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, Matrix, Sum, divide, dot
-from ..data.matrix import PerRow, Rows
+from ..data.matrix import PerRow
 from ..data.numerics import across, diagonal_of, epsilon, root
+from ..data.rows import Rows
 
 if TYPE_CHECKING:
     from .losses import Divergence

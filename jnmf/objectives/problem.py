@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, divide, dot, tiny
-from ..data.matrix import Rows
 from ..data.numerics import Tree, across, epsilon
+from ..data.rows import Rows, in_tiles
 from .feasible import Feasible, Fixed
 from .partial import Partial, Size
 from .scale import Pin
@@ -128,10 +128,9 @@ class Half:
             return Half(problem, W_SIDE, self.G, self.loss.cut(rows))
 
         # Each tile passes over all of `G`, so it must not be much smaller than that.
-        rank, least = len(self.G), self.G.shape[1] // 4
-        return self.loss.X.by_rows(
-            lambda rows, tree: fn(cut(rows) if rows else self, tree), tree, rank, least
-        )
+        X, (rank, features) = self.loss.X, self.G.shape
+        size = max(X.tile_rows(rank), features // 4)
+        return in_tiles(lambda rows, tree: fn(cut(rows) if rows else self, tree), tree, X.shape[0], size)
 
     def pair(self, F: Factor) -> Pair:
         return (F, self.G) if self.side == W_SIDE else (self.G, F)

@@ -10,8 +10,8 @@ from jax import Array, lax
 from ..data import Factor, divide, dot
 from ..data.checks import on_cpu
 from ..data.layout import take
-from ..data.matrix import Rows
 from ..data.numerics import across, diagonal_of, root
+from ..data.rows import Rows, in_tiles
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
 from ..objectives.terms import Model, Objective
@@ -122,7 +122,7 @@ def _sweep(
         own = (offset, gain, scales) if rows is None else rows.of((offset, gain, scales))
         return _in_blocks(F, order, others[0], *own[:2]) if in_blocks else _descend(F, order, others, *own)
 
-    return half.loss.X.by_rows(sweep, F, len(F))
+    return in_tiles(sweep, F, F.shape[1], half.loss.X.tile_rows(len(F)))
 
 
 def _descend(

@@ -11,9 +11,9 @@ import numpy as np
 
 from ..data.blocks import Block, Blocks, Placer
 from ..files import replacing
-from ..fit import Fit, Status
+from ..fit import Fit
 from ..fit.online import Online, Tally
-from ..fit.result import CHECKS
+from ..fit.result import CHECKS, status_of
 from ..fit.solve import ROUGH, ROW_LIMIT
 from ..objectives.problem import ROUNDING
 from ..objectives.summary import Summary
@@ -142,17 +142,6 @@ class Passes:
         yield from pending
 
     def _result(self, place: Place, value: Any, kkt: Any, tol: float) -> Fit:
-        H = np.array(place.H)
-        status = Status.CONVERGED if kkt <= tol else Status.MAX_STEPS
-        if place.tally.summary.mass.any() and not (self.W.any(axis=0) & H.any(axis=1)).any():
-            status = Status.COLLAPSED
-        status = status if np.isfinite(value) else Status.DIVERGED
-        numbers = (
-            value,
-            np.maximum(place.tally.loss, 0),
-            kkt,
-            np.int32(place.passes),
-            np.int32(status),
-            place.history,
-        )
-        return Fit(self.W, H, *numbers, state=None)  # type: ignore[arg-type,misc]
+        H, loss = np.array(place.H), np.maximum(place.tally.loss, 0)
+        status = status_of(self.W.T, H, place.tally.summary.mass.sum(), kkt <= tol, ~np.isfinite(value))
+        return Fit(self.W, H, value, loss, kkt, np.int32(place.passes), status, place.history, state=None)  # type: ignore[arg-type]
