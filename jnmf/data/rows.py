@@ -29,13 +29,11 @@ class Rows(NamedTuple):
         return jax.tree.map(lambda a: window(a, self.start, self.size, a.ndim - 1) if _by_row(a) else a, tree)
 
 
-def in_tiles(fn: Callable[[Rows | None, Tree], Tree], tree: Tree, count: int, size: int) -> Tree:
-    """`fn` updates a tile's part of `tree`. If all `count` rows fit in one, it gets `None` and the whole.
+def in_tiles(fn: Callable[[Rows, Tree], Tree], tree: Tree, count: int, size: int) -> Tree:
+    """`fn` updates the part of `tree` that belongs to a tile of `size` rows, out of `count`.
 
     What is the same for all rows goes to each tile as it was, and comes back from the last.
     """
-    if size >= count:
-        return fn(None, tree)
 
     def tile(i: Any) -> Rows:
         return Rows(jnp.minimum(i * size, count - size), size)

@@ -1,6 +1,6 @@
 """A loss as a function of one factor, with the other held fixed. It is a sum over rows."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -43,9 +43,22 @@ class Partial:
     X: Matrix
     G: Factor
     size: Size
+    # What `_typical` gave for all the rows, of which a cut sees too few.
+    typical: PerRow | None = field(default=None, kw_only=True)
+
+    def before_cuts(self) -> Self:
+        return replace(self, typical=self._typical())
 
     def cut(self, rows: Rows) -> Self:
-        return replace(self, X=self.X.cut(rows), size=rows.of(self.size))
+        assert self.typical is not None
+        return replace(self, X=self.X.cut(rows), size=rows.of(self.size), typical=rows.of(self.typical))
+
+    def _typical(self) -> PerRow:
+        """The loss's second derivative at the scale of each row, or for an empty one, of the data."""
+        if self.typical is not None:
+            return self.typical
+        energy = self.X.row_sums(jnp.square)
+        return divide(self.size.mass, energy, divide(self.size.mass.sum(), energy.sum(), 1))
 
     def _degree(self, order: int) -> int | None:
         return None if self.loss.degree is None else self.loss.degree - order
@@ -63,9 +76,7 @@ class Partial:
             return jnp.nan_to_num(jnp.maximum(self.loss.second_derivative(x, y), 0), posinf=0)
 
         (local,) = self.X.reduce(F, self.G, Sum(convex, self.G**2, self._degree(2)))
-        energy = self.X.row_sums(jnp.square)
-        typical = divide(self.size.mass, energy, divide(self.size.mass.sum(), energy.sum(), 1))
-        return jnp.maximum(local, FLATTEST * typical[None] * self.X.project_weights(self.G**2))
+        return jnp.maximum(local, FLATTEST * self._typical()[None] * self.X.project_weights(self.G**2))
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         """The values, the gradient, and the curvature by which stationarity is judged."""

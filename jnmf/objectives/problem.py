@@ -120,17 +120,21 @@ class Half:
 
     def by_rows(self, fn: Callable[["Half", Tree], Tree], tree: Tree) -> Tree:
         """`fn(self, tree)`. Where the samples stand alone and are many, it gets them a tile at a time."""
-        if self.side != W_SIDE or not self.separable or any(t.tied_to_rows for t in self._terms(W_SIDE)):
-            return fn(self, tree)
-
-        def cut(rows: Rows) -> Half:
-            problem = replace(self.problem, feasible=(rows.of(self.feasible), self.problem.feasible[H_SIDE]))
-            return Half(problem, W_SIDE, self.G, self.loss.cut(rows))
-
-        # Each tile passes over all of `G`, so it must not be much smaller than that.
         X, (rank, features) = self.loss.X, self.G.shape
-        size = max(X.tile_rows(rank), features // 4)
-        return in_tiles(lambda rows, tree: fn(cut(rows) if rows else self, tree), tree, X.shape[0], size)
+        # Each tile passes over all of `G`, so it must not be much smaller than that.
+        count, size = X.shape[0], max(X.tile_rows(rank), features // 4)
+        alone = (
+            self.side == W_SIDE and self.separable and not any(t.tied_to_rows for t in self._terms(W_SIDE))
+        )
+        if size >= count or not alone:
+            return fn(self, tree)
+        loss = self.loss.before_cuts()
+
+        def tile(rows: Rows, tree: Tree) -> Tree:
+            problem = replace(self.problem, feasible=(rows.of(self.feasible), self.problem.feasible[H_SIDE]))
+            return fn(Half(problem, W_SIDE, self.G, loss.cut(rows)), tree)
+
+        return in_tiles(tile, tree, count, size)
 
     def pair(self, F: Factor) -> Pair:
         return (F, self.G) if self.side == W_SIDE else (self.G, F)
@@ -168,6 +172,8 @@ class Half:
 
     def survey(self, F: Factor) -> tuple[Array, Array]:
         """Each row's loss, and its squared residual: the length of a diagonal Newton step."""
+        if self.problem.penalties and self.loss.X.weighted:  # a mean over all the rows then counts
+            return self._survey(F)
         blank = jnp.zeros_like(F[0])
         return self.by_rows(lambda half, tree: (tree[0], *half._survey(tree[0])), (F, blank, blank))[1:]
 

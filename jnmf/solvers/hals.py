@@ -11,7 +11,7 @@ from ..data import Factor, divide, dot
 from ..data.checks import on_cpu
 from ..data.layout import take
 from ..data.numerics import across, diagonal_of, root
-from ..data.rows import Rows, in_tiles
+from ..data.rows import in_tiles
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
 from ..objectives.terms import Model, Objective
@@ -118,11 +118,15 @@ def _sweep(
     scales = [S for _, S in couplings]
     in_blocks = scales[0] is None and len(F) >= (BLOCKS_ON_CPU if on_cpu() else 2 * BLOCK)
 
-    def sweep(rows: Rows | None, F: Factor) -> Factor:
-        own = (offset, gain, scales) if rows is None else rows.of((offset, gain, scales))
-        return _in_blocks(F, order, others[0], *own[:2]) if in_blocks else _descend(F, order, others, *own)
+    def sweep(F: Factor, offset: Factor, gain: Array, scales: list[Any]) -> Factor:
+        if in_blocks:
+            return _in_blocks(F, order, others[0], offset, gain)
+        return _descend(F, order, others, offset, gain, scales)
 
-    return in_tiles(sweep, F, F.shape[1], half.loss.X.tile_rows(len(F)))
+    count, size, given = F.shape[1], half.loss.X.tile_rows(len(F)), (offset, gain, scales)
+    if size == count:
+        return sweep(F, *given)
+    return in_tiles(lambda rows, F: sweep(F, *rows.of(given)), F, count, size)
 
 
 def _descend(

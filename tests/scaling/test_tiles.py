@@ -14,8 +14,9 @@ from jnmf.fit import job
 from tests.helpers import LOSSES, RANK, close, distance, noisy, ring, start, stored
 
 SHAPE = (61, 20)
-X = noisy(SHAPE, dtype=float)
+X = 100 * noisy(SHAPE, dtype=float)
 OMEGA = np.random.default_rng(0).integers(0, 4, SHAPE).astype(float)
+X[14:28], OMEGA[35:49] = 0, 0  # whole tiles that are empty, or have no weight
 LISTED = jnmf.weights.sparse(scipy.sparse.csr_array(OMEGA), 0.3)
 KNOWN = np.where(OMEGA[:, :RANK] == 0, 0.5, np.nan)
 
@@ -38,11 +39,12 @@ def as_if_large():
 
 CASES = {
     "squared": ("sparse", jnmf.pe_nmf(0.1, 0.1), {}),
-    "weighted, fixed": ("dense", jnmf.frobenius(OMEGA), {"fixed": (KNOWN, None)}),
+    "weighted, fixed": ("dense", jnmf.frobenius(OMEGA) + jnmf.l1(0.1, on="W"), {"fixed": (KNOWN, None)}),
     "weighted KL": ("dense", jnmf.kl(OMEGA), {}),
     "KL over a background": ("sparse", jnmf.kl(LISTED) + jnmf.l1(0.1, on="W"), {}),
     "beta": ("sparse", LOSSES["beta"](), {}),
-    "simplex": ("sparse", jnmf.frobenius() + jnmf.simplex(on="W"), {"solver": jnmf.ProjectedGradient()}),
+    "simplex": ("sparse", jnmf.kl() + jnmf.simplex(on="W"), {"solver": jnmf.ProjectedGradient()}),
+    "a loss with no curvature": ("dense", jnmf.loss(lambda x, y: abs(x - y)), {}),
     "coupled rows": ("dense", jnmf.frobenius() + jnmf.graph(ring(61), 0.1, on="W"), {}),
     "a strength per row": ("dense", jnmf.frobenius() + jnmf.l1(OMEGA[:, :1] / 9, on="W"), {}),
     "an optimiser": ("dense", jnmf.kl(), {"solver": jnmf.ProjectedGradient(optax.adam(0.01))}),
@@ -52,15 +54,19 @@ CASES = {
 def test_tiles_change_no_fit(x64):
     def fits():
         return {
-            name: jnmf.factorize(stored(X, storage), RANK, objective, init=start(SHAPE), max_steps=12, **more)
+            (name, steps): jnmf.factorize(
+                stored(X, storage), RANK, objective, init=start(SHAPE), tol=tol, max_steps=steps, **more
+            )
             for name, (storage, objective, more) in CASES.items()
+            for tol, steps in [(0, 0), (0, 3), (0.01, 12)]
         }
 
     with as_if_large():
         tiled = fits()
-    for name, whole in fits().items():
-        assert distance(tiled[name].W, whole.W) < 1e-9 and distance(tiled[name].H, whole.H) < 1e-9, name
-        assert tiled[name].value == close(whole.value, 1e-9) and tiled[name].kkt == close(whole.kkt, 1e-6)
+    for case, whole in fits().items():
+        fit = tiled[case]
+        assert distance(fit.W, whole.W) < 1e-9 and distance(fit.H, whole.H) < 1e-9, case
+        assert fit.value == close(whole.value, 1e-9) and fit.kkt == close(whole.kkt, 1e-6), case
 
 
 def test_tiles_change_no_gradient(x64):
