@@ -19,6 +19,8 @@ from .rows import Rows, window
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
 TOTAL_ACCURACY = 1e-4
+# In a smaller tile, fused products save less than they take to compile.
+FUSED_SLOTS = 2**12
 
 
 class Entries(NamedTuple):
@@ -221,7 +223,8 @@ def _tile_size(chunks: int) -> int:
 
 
 def _predict(rows: Array, columns: Array, Ft: Array, Gt: Array) -> Slots:
-    return (_fused_products if on_cpu() else _products)(take(Gt, columns), take(Ft, rows))
+    fused = on_cpu() and columns.size >= FUSED_SLOTS
+    return (_fused_products if fused else _products)(take(Gt, columns), take(Ft, rows))
 
 
 def _products(gathered: Array, own: Array) -> Slots:

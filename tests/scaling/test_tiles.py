@@ -31,6 +31,7 @@ def as_if_large():
         patch.setattr(numerics, "MANY_ROWS", 5)
         patch.setattr(layout, "BAND", 8)
         patch.setattr(layout, "MANY_CHUNKS", 1)
+        patch.setattr(sparse, "FUSED_SLOTS", 1)
         patch.setattr(sparse, "tile_chunks", lambda: 8)
         jax.clear_caches()
         yield
@@ -74,7 +75,10 @@ def test_tiles_change_no_gradient(x64):
         S = stored(X, "sparse")
 
         def total(values, adjoint):
-            return (jnmf.factorize(S.with_values(values), RANK, max_steps=8, adjoint=adjoint).W ** 2).sum()
+            fit = jnmf.factorize(
+                S.with_values(values), RANK, jnmf.frobenius(LISTED), max_steps=8, adjoint=adjoint
+            )
+            return (fit.W**2).sum()
 
         return [jax.grad(total)(S.values, adjoint) for adjoint in (jnmf.Implicit(), jnmf.Unrolled())]
 
