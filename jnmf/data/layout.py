@@ -4,6 +4,7 @@ A product is then a fused gather and sum per chunk, and one sorted scatter, whic
 formats do not offer. The chunks are kept for the matrix and for its transpose.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -14,7 +15,7 @@ import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .checks import aligned, narrowed
+from .checks import aligned, narrowed, on_cpu
 
 Slots = Float[Array, "chunks width"]
 
@@ -23,8 +24,8 @@ MAX_SLOTS = 2**31 - 1
 # Wide chunks mean fewer scatters, but each row wastes half a chunk. Rows of these typical lengths
 # get the next width.
 WIDTHS, LONG_ROWS = (4, 8, 16), (12, 48)
-# The transpose's chunks are taken a band of this many rows at a time, so that the rows of W which they
-# gather are in the cache.
+# On a CPU the transpose's chunks are taken a band of this many rows at a time, so that the rows of W which
+# they gather are in the cache.
 BAND = 2**13
 # From here on, 16-bit columns save enough memory to be worth the kernels that widen them.
 MANY_CHUNKS = 2**15
@@ -45,12 +46,13 @@ def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
 class Chunks(eqx.Module):
     """Where the stored entries are. Padding names the last column.
 
-    `find` and `window` need them sorted by row and column, as those of a matrix's `by_row` are.
+    Unless `banded`, they are sorted by row and column, which `find` and `window` need.
     """
 
     rows: Int[Array, " chunks"]
     columns: Int[Array, "chunks width"]
     counts: Int[Array, " chunks"]
+    banded: bool = eqx.field(static=True, default=False)
 
     @property
     def stored(self) -> Bool[Array, "chunks width"]:
@@ -165,9 +167,11 @@ def lay_out(matrix: Any, dtype: np.dtype, sizes: Any = (None, None), frozen: boo
     by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0], sizes[1])
     flip = _spread(turned.data, stored, 0 if frozen else -1, turned.dtype)
     del turned, stored
-    if matrix.shape[0] > 4 * BAND:
+    if on_cpu() and matrix.shape[0] > 4 * BAND:
         order = np.argsort(by_column.columns[:, 0] // BAND, kind="stable")
-        by_column, flip = jax.tree.map(lambda a: _reordered(a, order), (by_column, flip))
+        by_column, flip = jax.tree.map(
+            lambda a: _reordered(a, order), (replace(by_column, banded=True), flip)
+        )
     return SparseMatrix(values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1])))
 
 

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from .checks import on_cpu
+
 Tree = TypeVar("Tree")
 
 # The largest array that `choose` copies, and the most rows that `across` sums directly.
@@ -22,8 +24,10 @@ def gram(F: Array) -> Array:
 
 
 def across(F: Array) -> Array:
-    """The sum across components. Over many rows, JAX 0.10 finds it 4 to 14 times faster as a product."""
-    return F.sum(axis=0) if F.shape[1] <= MANY_ROWS else dot("k,kn->n", jnp.ones(len(F), F.dtype), F)
+    """The sum across components. Over many rows, JAX 0.10 finds it several times faster as a product."""
+    if on_cpu() and F.shape[1] > MANY_ROWS:
+        return dot("k,kn->n", jnp.ones(len(F), F.dtype), F)
+    return F.sum(axis=0)
 
 
 def diagonal_of(A: Array) -> Array:

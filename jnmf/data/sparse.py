@@ -117,7 +117,7 @@ class Sparse(Matrix):
             return super().row_sums(fn)
         (chunks, values, _, _), zero = self.parts[0], fn(jnp.zeros((), self.dtype))
         start = jnp.full(self.size[0], zero * self.size[1])
-        return self._add_rows(start, chunks.rows, (fn(values) - zero).sum(axis=1))
+        return self._add_rows(start, chunks, (fn(values) - zero).sum(axis=1))
 
     def total(self, F: Factor, G: Factor, request: Sum) -> Array:
         total = super().total(F, G, request)
@@ -162,11 +162,9 @@ class Sparse(Matrix):
         Ft, Gt, ontos = F.T, G.T, [None if s.onto is None else s.onto.T for s in sums]
 
         def add_tile(totals: list[Array], tile: Entries) -> tuple[list[Array], None]:
-            rows = places = tile.chunks.rows
-            columns = tile.chunks.columns
+            rows, columns = tile.chunks.rows, tile.chunks.columns
             if self.first is not None:
-                places = rows - self.first
-                rows = jnp.clip(places, 0, len(Ft) - 1)
+                rows = jnp.clip(rows - self.first, 0, len(Ft) - 1)
             y = _predict(rows, columns, Ft, Gt)
             offset = None if self.offset is None else self.offset.at(rows, columns)
             updated = []
@@ -178,7 +176,7 @@ class Sparse(Matrix):
                     chunk = terms.sum(axis=1)
                 else:  # written out, this fuses with its gathers; as a reduction it is 5x slower
                     chunk = sum(terms[:, j, None] * take(onto, columns[:, j]) for j in range(width))  # type: ignore[assignment]
-                updated.append(self._add_rows(total, places, chunk))
+                updated.append(self._add_rows(total, tile.chunks, chunk))
             return updated, None
 
         totals = [jnp.zeros((len(Ft), *(() if o is None else o.shape[1:])), F.dtype) for o in ontos]
@@ -198,20 +196,21 @@ class Sparse(Matrix):
             )
         return [total.T for total in totals]
 
-    def _add_rows(self, total: Array, rows: Array, chunk: Array) -> Array:
-        mode = "promise_in_bounds" if self.first is None else "drop"
+    def _add_rows(self, total: Array, chunks: Chunks, sums: Array) -> Array:
+        rows, mode = chunks.rows, "promise_in_bounds"
+        if self.first is not None:
+            rows, mode = rows - self.first, "drop"
         return total.at[rows].add(
-            chunk, mode=mode, indices_are_sorted=not self.flipped, wrap_negative_indices=False
+            sums, mode=mode, indices_are_sorted=not chunks.banded, wrap_negative_indices=False
         )
 
     def _rows(self, start: Array, size: int) -> Block:
         assert self.background is not None
         values = jnp.zeros((size, self.size[1]), self.dtype)
         weights = self.background.block(start, size) if self.weighted else None
+        first = start if self.first is None else start + self.first
         for part in self.parts:
-            slots = part.chunks.window(
-                start if self.first is None else start + self.first, (size, self.size[1])
-            )
+            slots = part.chunks.window(first, (size, self.size[1]))
             values = take_slots(part.values, slots, values)
             weights = None if part.weights is None else take_slots(part.weights, slots, weights)
         return Block(values, weights, None if self.offset is None else self.offset.block(start, size))

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import inspect
+import itertools
 import json
 from collections.abc import Iterator
 from pathlib import Path
@@ -77,13 +78,16 @@ def _contents(value: Any) -> Any:
 
 
 def _in_format_1(matrix: SparseMatrix, devices: int) -> tuple[Any, ...]:
-    """Its fields as the format counts them: with 32-bit indices, and each device's chunks sorted."""
+    """Its fields as the format counts them: with 32-bit indices, and each device's chunks sorted.
+
+    A class's name stands for the start of an instance, as it does in `_pieces`.
+    """
     matrix = jax.device_get(matrix)
     rows = np.reshape(matrix.by_column.rows, (devices, -1))
     order = np.lexsort((rows.ravel(), np.arange(devices).repeat(rows.shape[1])))
     by_column, flip = jax.tree.map(lambda a: a[order], (matrix.by_column, matrix.flip))
-    chunks = (dataclasses.replace(c, columns=c.columns.astype(np.int32)) for c in (matrix.by_row, by_column))
-    return matrix.values, *chunks, flip, matrix.shape
+    sides = (("Chunks", c.rows, c.columns.astype(np.int32), c.counts) for c in (matrix.by_row, by_column))
+    return matrix.values, *itertools.chain(*sides), flip, matrix.shape
 
 
 class Checkpoint:
