@@ -82,6 +82,18 @@ def test_products_hold_where_indices_widen_and_chunks_are_in_bands(monkeypatch, 
     np.testing.assert_allclose(found[1], W.T @ A, rtol=1e-5)
 
 
+def test_fused_predictions_and_their_gradient_equal_numpy(x64, monkeypatch):
+    monkeypatch.setattr(sparse, "FUSED_SLOTS", 1)
+    (W, H), A = start(SHAPE), bind(jnmf.prepare(scipy.sparse.csr_array(X)))
+    total = jax.value_and_grad(
+        lambda F, G: A.reduce(F, G, Sum(lambda x, y: x * y * y, None, VANISHES))[0].sum(), (0, 1)
+    )
+    value, (by_W, by_H) = jax.jit(total)(W.T, H)
+    np.testing.assert_allclose(value, (X * (W @ H) ** 2).sum(), rtol=1e-12)
+    np.testing.assert_allclose(by_W, 2 * H @ (X * (W @ H)).T, rtol=1e-12)
+    np.testing.assert_allclose(by_H, 2 * W.T @ (X * (W @ H)), rtol=1e-12)
+
+
 def test_similar_matrices_share_a_layout_size():
     a, b = (jnmf.prepare(scipy.sparse.random_array((300, 200), density=d, rng=0)) for d in (0.0400, 0.0402))
     assert jax.tree.map(np.shape, a) == jax.tree.map(np.shape, b)

@@ -75,10 +75,7 @@ def test_tiles_change_no_gradient(x64):
         S = stored(X, "sparse")
 
         def total(values, adjoint):
-            fit = jnmf.factorize(
-                S.with_values(values), RANK, jnmf.frobenius(LISTED), max_steps=8, adjoint=adjoint
-            )
-            return (fit.W**2).sum()
+            return (jnmf.factorize(S.with_values(values), RANK, max_steps=8, adjoint=adjoint).W ** 2).sum()
 
         return [jax.grad(total)(S.values, adjoint) for adjoint in (jnmf.Implicit(), jnmf.Unrolled())]
 
