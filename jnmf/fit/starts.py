@@ -49,29 +49,34 @@ def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]
     """
     n, m = X.shape
     width = rank + OVERSAMPLING
-    place = np.arange(width)[:, None]
+    place, tall = np.arange(width)[:, None], X.tile_rows(width) < n
 
     def orthonormal(X: Matrix, G: Factor) -> tuple[Factor, Array, Array]:
         B = X.project(G)
         squares, turn = _eigh(X.gram(B))
         squares, turn = squares[::-1, None], turn.T[::-1]
         values = root(jnp.where(squares > 4 * epsilon(B) * squares[0, 0], squares, 0))
-        return dot("kl,ln->kn", divide(turn, values), B), values, turn
+        mixing = divide(turn, values)
+        # A tall basis is formed and kept with its rows side by side, as a sparse product wants it.
+        return dot("ln,kl->nk", B, mixing).T if tall else dot("kl,ln->kn", mixing, B), values, turn
 
     def power_step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         V, before, *_ = carry
         U, _, _ = orthonormal(X, V)
         V, values, turn = orthonormal(X.T, U)
         moving = ((values - before - SETTLED * values * (place > 0)) * (place < used)).sum() > 0
-        return V, values, turn, U, moving
+        return V, values, turn, U.T if tall else U, moving
 
-    blank = (jnp.zeros(shape, X.dtype) for shape in [(width, 1), (width, width), (width, n)])
+    blank = (
+        jnp.zeros(shape, X.dtype)
+        for shape in [(width, 1), (width, width), (n, width) if tall else (width, n)]
+    )
     start = (jumble((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5, *blank, jnp.array(True))
     # A bounded loop, since `Unrolled` differentiates it.
     V, values, turn, U, _ = lax.fori_loop(
         0, MAX_POWER_STEPS, lambda _, carry: lax.cond(carry[-1], power_step, lambda c: c, carry), start
     )
-    return dot("kl,ln->kn", turn[:rank], U), values[:rank], V[:rank]
+    return dot("kl,ln->kn", turn[:rank], U.T if tall else U), values[:rank], V[:rank]
 
 
 @jax.custom_jvp
