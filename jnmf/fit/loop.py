@@ -121,7 +121,10 @@ def advance(problem: Problem, solver: Solver, run: Run, tol: Array, end: Array) 
         wanted = (run.state.steps < end) & ((run.score.kkt > tol) | (tol == 0))
         return (wanted | run.offered | (run.checked < run.state.steps)) & ~run.diverged
 
-    return lax.while_loop(unfinished, lambda run: _stretch(problem, solver, run, end, lax.fori_loop), run)
+    def stretch(run: Run) -> Run:
+        return _stretch(problem, solver, run, end, lax.fori_loop, tiled=solver.rowwise)
+
+    return lax.while_loop(unfinished, stretch, run)
 
 
 def unroll(problem: Problem, solver: Solver, run: Run, count: int) -> Run:
@@ -135,19 +138,19 @@ def unroll(problem: Problem, solver: Solver, run: Run, count: int) -> Run:
         return lax.scan(jax.checkpoint(once, prevent_cse=False), walk, jnp.arange(STRIDE))[0]
 
     def block(run: Run, _: None) -> tuple[Run, None]:
-        return _stretch(problem, solver, run, jnp.minimum(run.state.steps + STRIDE, end), repeat), None
+        stop = jnp.minimum(run.state.steps + STRIDE, end)
+        return _stretch(problem, solver, run, stop, repeat, tiled=False), None
 
     # One block measures the start, and one may be cut short by a check.
     return lax.scan(jax.checkpoint(block, prevent_cse=False), run, length=count // STRIDE + 3)[0]
 
 
-def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any) -> Run:
+def _stretch(problem: Problem, solver: Solver, run: Run, end: Array, repeat: Any, tiled: bool) -> Run:
     """Step to the next check, by a loop like `fori_loop`, and make that check."""
     checks = jnp.asarray(CHECKS)
     state, first = run.state, run.offered & (run.checked < 0)
     following = checks[state.passed]
     steps = jnp.where(run.offered, state.steps, jnp.minimum(following, end))
-    tiled = solver.rowwise and repeat is lax.fori_loop
     walk = repeat(state.steps, steps, lambda _, w: step(problem, solver, tiled, w), state.walk)
     pair, rival = choose(run.offered, (run.best, run.score), (walk.pair, run.anchor))
     scored = Score(*lax.stop_gradient(problem.measure(pair)))

@@ -1,11 +1,13 @@
 """Solvers against NumPy transcriptions and SciPy."""
 
+import jax
 import numpy as np
 import pytest
 from scipy.optimize import nnls
 
 import jnmf
-from tests.helpers import RANK, SHAPE, noisy, ring, start, stored
+from jnmf.data import matrix
+from tests.helpers import RANK, SHAPE, distance, noisy, ring, start, stored
 
 X = noisy(dtype=float)
 OMEGA = np.random.default_rng(0).random(SHAPE)
@@ -87,3 +89,18 @@ def test_als_half_steps_equal_nnls(x64, weights):
     )
     np.testing.assert_allclose(fit.W, W, atol=1e-7)
     np.testing.assert_allclose(fit.H, H, atol=1e-7)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_sweeping_in_tiles_changes_nothing(x64, monkeypatch, weighted):
+    X = noisy((31, 20), dtype=float)
+
+    def fit():
+        jax.clear_caches()
+        objective = jnmf.frobenius(X + 1 if weighted else None) + jnmf.l2(0.1, on="W")
+        return jnmf.factorize(X, 3, objective, init=start((31, 20)), tol=0, max_steps=3).W
+
+    whole = fit()
+    monkeypatch.setattr(matrix, "LARGE_FACTOR", 30)
+    monkeypatch.setattr(matrix, "FACTOR_TILE", 21)
+    assert distance(fit(), whole) < 1e-12
