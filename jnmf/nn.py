@@ -12,7 +12,7 @@ from jaxtyping import Float
 from .data.checks import read_key, whole_number
 from .fit import Fit, transform
 from .objectives.losses import FROBENIUS
-from .objectives.scale import Pin, pin_order
+from .objectives.scale import Order, Pin, pin_order
 from .objectives.terms import Objective
 
 __all__ = ["NMFLayer"]
@@ -34,7 +34,7 @@ class NMFLayer(eqx.Module):
     weight: Float[Array, "rank features"]
     # Behind a function, the objective's numbers are out of reach of gradients and weight decay.
     objective: Callable[[], Objective] = eqx.field(static=True)
-    order: int | None = eqx.field(static=True)
+    order: Order = eqx.field(static=True)
 
     def __init__(
         self,
@@ -62,7 +62,9 @@ class NMFLayer(eqx.Module):
     @property
     def H(self) -> Float[Array, "rank features"]:
         H = jnp.abs(self.weight)
-        return H if self.order is None else Pin(True, self.order).apply((H, H))[1]
+        if self.order is None:
+            return H
+        return Pin.of(self.order, (None, None), self.objective().penalties).apply((H, H))[1]
 
     def __call__(
         self, x: Float[Array, " features"], objective: Objective | None = None, *, key: Any = None

@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from .dense import Dense
-from .layout import Slots, SparseMatrix, take_slots
+from .layout import Chunks, Slots, SparseMatrix, take_slots
 from .matrix import Matrix
 from .sharded import Sharded
 from .shards import ShardedMatrix, whole
@@ -70,16 +70,20 @@ def _outer(weights: Weights, X: Stored) -> Outer:
 def _weighted_sparse(
     X: SparseMatrix, outer: Outer, entries: SparseMatrix | None, level: Array | None
 ) -> Sparse:
-    def part(owner: SparseMatrix, values: Slots, own: Any, counted: Array) -> tuple[SparseMatrix, Entries]:
-        chunks = owner.by_row
+    def weighted(chunks: Chunks, outer: Outer, values: Slots, own: Any, counted: Array) -> Entries:
         scale = jnp.where(counted, outer.at(chunks.rows, chunks.columns), 0)
         weight = scale * own
         covered = None if level is None else scale * level
-        return owner, Entries(chunks, _blank(values, weight), _blank(weight, weight), covered)
+        return Entries(chunks, _blank(values, weight), _blank(weight, weight), covered)
 
-    if entries is None:
+    def part(owner: SparseMatrix, values: Slots, own: Any, counted: Array) -> tuple[SparseMatrix, Entries]:
+        return owner, weighted(owner.by_row, outer, values, own, counted)
+
+    if entries is None:  # each side is weighted on its own, which a frozen matrix allows too
         level = jnp.ones((), X.dtype)
-        return _sparse([part(X, X.values, 1, X.by_row.stored)], outer)
+        by_row = weighted(X.by_row, outer, X.values, 1, X.by_row.stored)
+        by_column = weighted(X.by_column, outer.T, X.turned(X.values), 1, X.by_column.stored)
+        return Sparse((by_row,), (by_column,), outer, X.shape)
     in_X = X.by_row.find(entries.by_row)
     if level is None:
         values = take_slots(X.values, in_X)

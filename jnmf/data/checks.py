@@ -22,6 +22,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def eagerly(fn: Any, *arguments: Any) -> Any:
+    """A concrete result for concrete arguments, even under `jit`."""
+    if is_traced(arguments):
+        return fn(*arguments)
+    with jax.ensure_compile_time_eval():
+        return fn(*arguments)
+
+
 def on_cpu(device: Any = None) -> bool:
     device = device or jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
     return getattr(device, "platform", device) == "cpu"

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .binding import bind
-from .checks import is_traced, position, readable
+from .checks import eagerly, is_traced, position, readable
 from .dense import Dense
 from .layout import SparseMatrix
 from .sharded import Sharded
@@ -46,14 +46,6 @@ def _extremes(values: Any) -> tuple[Any, Any]:
     return values.min(), jnp.where(jnp.isnan(values), jnp.inf, values).max()  # XLA's extremes can skip NaN
 
 
-def _eagerly(fn: Any, *arguments: Any) -> Any:
-    """A concrete result for concrete arguments, even under `jit`."""
-    if is_traced(arguments):
-        return fn(*arguments)
-    with jax.ensure_compile_time_eval():
-        return fn(*arguments)
-
-
 def check_entries(
     X: Stored, weights: Weights | None, allow_negative: bool, first_row: int | None = None
 ) -> Any:
@@ -71,7 +63,7 @@ def check_entries(
     def extremes(values: Any) -> Any:
         if isinstance(values := readable(values), np.ndarray):
             return values.min(), values.max()
-        return _extremes(values) if is_traced(values) else jax.device_get(_eagerly(_extremes, values))
+        return _extremes(values) if is_traced(values) else jax.device_get(eagerly(_extremes, values))
 
     def acceptable(low: Any, high: Any) -> Any:
         signs = (low >= -largest) if allow_negative else (low >= 0)
@@ -81,7 +73,7 @@ def check_entries(
     if not is_traced(X) and acceptable(*extremes(values)):
         return True
     if weights is not None:
-        values, chunks = _eagerly(_counted, X, weights)
+        values, chunks = eagerly(_counted, X, weights)
     low, high = extremes(values)
     if is_traced(values) or acceptable(low, high):
         return acceptable(low, high)

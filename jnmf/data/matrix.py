@@ -55,6 +55,11 @@ class Matrix(eqx.Module):
     def weighted(self) -> bool: ...
 
     @property
+    def skips_zeros(self) -> bool:
+        """Whether sums over its zeros are taken in closed form, which is fast but cancels on a close fit."""
+        return False
+
+    @property
     @abc.abstractmethod
     def T(self) -> Self: ...
 

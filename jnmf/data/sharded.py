@@ -38,6 +38,10 @@ class Sharded(Matrix):
         return self.local.weighted and not self.plain
 
     @property
+    def skips_zeros(self) -> bool:
+        return self.local.skips_zeros
+
+    @property
     def T(self) -> Self:
         return replace(self, flipped=not self.flipped)
 

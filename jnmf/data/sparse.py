@@ -81,6 +81,10 @@ class Sparse(Matrix):
         return self.parts[0].weights is not None
 
     @property
+    def skips_zeros(self) -> bool:
+        return self.background is not None
+
+    @property
     def T(self) -> Self:
         background, offset = self.background and self.background.T, self.offset and self.offset.T
         assert self.first is None

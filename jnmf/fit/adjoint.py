@@ -10,11 +10,13 @@ from jax import Array, lax
 
 from ..data.numerics import epsilon, root
 from ..objectives.problem import ROUNDING, SIDES
+from ..objectives.scale import Order
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers import default_solver
 from .loop import Run, advance, begin, resume
 from .sensitivity import sensitivity, snap
 from .solve import Inputs, solve_W
+from .stopping import Tolerance
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Rule:
     """An `Implicit` for one problem: `sides` are the factors that were solved for."""
 
     adjoint: Implicit
-    order: int | None
+    order: Order
     sides: tuple[int, ...]
 
 
@@ -138,7 +140,7 @@ def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]
         # The residual cannot see the flattest directions, which shape the derivative most. They
         # keep converging, so the steps go on for half as long again.
         end = jnp.where(extra, jnp.minimum(run.state.steps * 3 // 2, limit), limit)
-        return advance(problem, solver, run, jnp.where(extra, 0, reachable), end)
+        return advance(problem, solver, run, Tolerance(jnp.where(extra, 0, reachable), jnp.inf), end)
 
     run = lax.fori_loop(0, 2, stage, resume(begin(problem, solver, pair, None)))
     return run.best, run.score.kkt, run.score.kkt * share

@@ -5,11 +5,12 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from ..data import SparseMatrix, check_entries
-from ..data.checks import all_non_negative, is_traced, whole_number
+from ..data.checks import all_non_negative, eagerly, is_traced, whole_number
 from ..data.shards import over_devices, whole
 from ..objectives.losses import scalar
 from ..objectives.scale import pin_order
@@ -20,6 +21,7 @@ from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
 from .result import CHECKS, Fit, Status
 from .solve import Controls, Inputs, Plan
+from .warmup import WARM_UP_STEPS, evened_out, has_traps, is_uneven, without_penalties
 
 
 class Job(eqx.Module):
@@ -61,7 +63,7 @@ class Job(eqx.Module):
         return cls(Plan(rank, solver, name, order), inputs, controls)
 
     def run(self) -> Fit:
-        fit, rough = _run(self)
+        fit, rough = _run(self.warmed_up())
         if not isinstance(whole(self.inputs.X), SparseMatrix) or not (is_traced(rough) or rough):
             return fit
         value, loss, _ = self.inputs.objective.evaluate(self.inputs.X, fit.W, fit.H)
@@ -69,11 +71,27 @@ class Job(eqx.Module):
 
     def components(self) -> Array:
         """`H` alone, which spares the last solve for `W`."""
-        return _run(replace(self, controls=self.controls._replace(finish=np.False_)))[0].H
+        return _run(replace(self, controls=self.controls._replace(finish=np.False_)).warmed_up())[0].H
 
     def first_pair(self) -> tuple[Array, Array]:
         """The `(W, H)` that its named start stands for. Jobs that differ only in penalties can share it."""
-        return _first_pair(self)
+        job = self.warmed_up()
+        return job.controls.start if job.plan.init is None else _first_pair(self)
+
+    def warmed_up(self) -> "Job":
+        """The same job, from a fit to an easier problem if its named start needs one."""
+        tol = self.controls.tol
+        if self.plan.init is None or self.plan.unrolled is not None or not (is_traced(tol) or tol):
+            return self
+        plain = without_penalties(self.inputs)
+        uneven, traps = eagerly(_is_uneven, plain, self.plan.rank), has_traps(self.inputs.objective)
+        if not (is_traced(uneven) or uneven):
+            if not (is_traced(traps) or traps):
+                return self
+            uneven = None
+        # Without penalties the scale is free, and stays shared between the factors as the start has it.
+        plan = replace(self.plan, order=1 if self.plan.order == 1 else None)
+        return self.starting_from(_warm_up(Job(plan, plain, self.controls), uneven, traps))
 
     def starting_from(self, start: Any) -> "Job":
         """The same job, from a pair or from a fit's state."""
@@ -81,7 +99,7 @@ class Job(eqx.Module):
 
     def begun(self) -> "Job":
         """The same job, from a state. Begun and paused jobs then share one program."""
-        return self.starting_from(_begin(self))
+        return self.starting_from(_begin(self.warmed_up()))
 
     def continuing(self, paused: Fit) -> "Job":
         """What is left of a begun job after it has paused."""
@@ -118,6 +136,25 @@ def _first_pair(job: Job) -> tuple[Array, Array]:
         return W.T, H
 
     return over_devices(job.inputs.X, start, job)
+
+
+@jax.jit(static_argnums=1)
+def _is_uneven(inputs: Inputs, rank: int) -> Array:
+    return over_devices(inputs.X, lambda inputs: (None, is_uneven(inputs, rank)), inputs)[1]
+
+
+@jax.jit
+def _warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
+    """`uneven` is `None` if the data is known to be even. Where there is no need, it takes no steps."""
+
+    def warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
+        inputs = job.inputs if uneven is None else evened_out(job.inputs, job.plan.rank, uneven)
+        needed = (traps if uneven is None else traps | uneven) & (job.controls.tol > 0) & job.controls.valid
+        limit = needed * jnp.minimum(job.controls.max_steps, WARM_UP_STEPS)
+        W, H = solve.steps_alone(job.plan, inputs, job.controls._replace(max_steps=limit))
+        return W.T, H
+
+    return over_devices(job.inputs.X, warm_up, job, uneven, traps)
 
 
 @jax.jit

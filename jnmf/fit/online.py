@@ -11,7 +11,7 @@ from ..data import Factor, Stored
 from ..data.numerics import epsilon
 from ..objectives.feasible import Fixed
 from ..objectives.problem import Problem
-from ..objectives.scale import Pin, pin_order
+from ..objectives.scale import Order, Pin, pin_order
 from ..objectives.summary import Summary
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Shapes, SplitLoss
 from ..solvers import Solver, default_solver
@@ -43,7 +43,7 @@ class Online(eqx.Module):
 
     objective: Objective
     fixed: Fixed | None
-    order: int | None = eqx.field(static=True)
+    order: Order = eqx.field(static=True)
 
     @classmethod
     def of(cls, objective: Objective, shapes: Shapes, fixed: Any, normalize: Any) -> "Online":
@@ -80,7 +80,7 @@ class Online(eqx.Module):
         ones = jnp.ones_like(H[:, :1])
         if self.order is None:
             return H, ones
-        return Pin.of(self.order, (None, self.fixed)).apply((ones, H))[::-1]
+        return Pin.of(self.order, (None, self.fixed), self.objective.penalties).apply((ones, H))[::-1]
 
     @jax.jit(static_argnums=2)
     def opening(self, H: Factor, from_few_rows: bool) -> Factor:

@@ -106,7 +106,7 @@ def _gauge(problem: Problem) -> Pin | None:
     """The pin; or, where nothing at all sets the scale, one that keeps each row's length."""
     if problem.pin is not None or problem.penalties or problem.feasible[W_SIDE].axis is not None:
         return problem.pin
-    return Pin.of(2, (problem.feasible[W_SIDE].fixed, problem.feasible[H_SIDE].fixed))
+    return Pin.of(2, (problem.feasible[W_SIDE].fixed, problem.feasible[H_SIDE].fixed), ())
 
 
 def _conjugate_gradients(

@@ -7,22 +7,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..data import Factor, SparseMatrix, Stored
+from ..data import Factor, Stored
 from ..data.numerics import alike, choose
-from ..data.shards import whole
 from ..objectives.feasible import Fixed
 from ..objectives.problem import Half, Problem
+from ..objectives.scale import Order
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
 from ..solvers import Solver, default_solver
 from ..solvers.rows import even_start, solve_rows
 from .loop import Run, State, advance, begin, resume, unroll
 from .result import MAX_STEPS, Fit, Status, status_of
 from .starts import named_start
+from .stopping import Tolerance
 
 # Half-steps allowed in a solve for W.
 ROW_LIMIT = 500
-# How often a fit goes on because solving for W has left H short of the tolerance.
-RETRIES = 3
+# How often a fit goes on because solving for W has unsettled it.
+RETRIES = 10
 # A loss is rough if rounding may have moved it by this share.
 ROUGH = 1e-4
 
@@ -34,7 +35,7 @@ class Inputs(NamedTuple):
     objective: Objective
     fixed: tuple[Fixed | None, Fixed | None]
 
-    def problem(self, order: int | None) -> Problem:
+    def problem(self, order: Order) -> Problem:
         return Problem.of(self.X, self.objective, self.fixed, order)
 
 
@@ -63,11 +64,11 @@ class Plan:
     rank: int
     solver: Solver
     init: str | None
-    order: int | None
+    order: Order
     unrolled: int | None = None
 
 
-def signature(solver: Solver, order: int | None, objective: Objective) -> Any:
+def signature(solver: Solver, order: Order, objective: Objective) -> Any:
     """A state continues exactly only under the same signature."""
     return type(solver), solver.accelerate, order, objective.simplex_sides
 
@@ -108,28 +109,25 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
     """Step to the tolerance, solve for `W` as `transform` does, and see that the tolerance holds."""
     allowed = jnp.where(controls.valid, controls.max_steps, 0)
     tol, end = controls.tol, jnp.minimum(run.state.steps + allowed, MAX_STEPS)
+    tolerance = Tolerance.of(tol, problem.loss.tol)
     pause = jnp.where(controls.pause < end, controls.pause, MAX_STEPS + 1)
     row_tol = problem.loss.row_tol * jnp.minimum(tol / problem.loss.tol, 1)
     warm = not problem.half(W_SIDE, run.best).separable
 
     def attempt(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
         run, solved_at, tries = carry
-        run = advance(problem, plan.solver, run, tol, jnp.minimum(end, pause))
+        run = advance(problem, plan.solver, run, tolerance, jnp.minimum(end, pause))
         steps, (_, H) = run.state.steps, run.best
         solving = controls.finish & (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
         W = solve_W(problem, objective, run.best, row_tol, solving * ROW_LIMIT, warm)
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
         # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
-        last_word = (run.score.kkt <= tol) & ((steps >= end) | (tries >= RETRIES))
+        last_word = run.settled & ((steps >= end) | (tries >= RETRIES))
         # It may be worse within the tolerance, but never worse than the start.
         highest = jnp.minimum(run.score.value + tol**2 * jnp.abs(run.score.loss), run.opening)
-        bar = run.bar._replace(value=highest, kkt=jnp.where(last_word, tol, jnp.inf))
-        return (
-            run._replace(best=choose(solving, (W, H), run.best), bar=bar, offered=solving),
-            steps,
-            tries + 1,
-        )
+        best = choose(solving, (W, H), run.best)
+        return run._replace(best=best, highest=highest, must_settle=last_word, offered=solving), steps, tries + 1
 
     start = (run, jnp.int32(-1), jnp.int32(0))
     return lax.while_loop(lambda carry: carry[0].offered, attempt, start)[0]
@@ -137,10 +135,10 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
 
 def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit:
     state, (W, H) = run.state, run.best
-    loss = problem.X.total(W, H, problem.loss.entries) if recount else run.score.loss
+    loss = problem.total_loss((W, H)) if recount else run.score.loss
     value = loss + problem.penalty((W, H))
     invalid, diverged = ~controls.valid | ~jnp.isfinite(run.opening), run.diverged | ~jnp.isfinite(value)
-    status = status_of(W, H, problem.sizes[W_SIDE].mass.sum(), run.score.kkt <= controls.tol, diverged)
+    status = status_of(W, H, problem.sizes[W_SIDE].mass.sum(), run.settled, diverged)
     status = jnp.where(invalid, Status.INVALID_INPUT, status).astype(jnp.int32)
     W, H, value, loss, kkt = (
         a + jnp.where(invalid, jnp.nan, 0) for a in (W.T, H, value, loss, run.score.kkt)
@@ -155,11 +153,19 @@ def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
     if plan.unrolled is None:
         run = _converge(problem, plan, inputs.objective, run, controls)
     else:
-        run = unroll(problem, plan.solver, run, plan.unrolled)
+        run = unroll(problem, plan.solver, run, Tolerance.of(controls.tol, problem.loss.tol), plan.unrolled)
     # On sparse data a recount rarely helps, and is worth compiling only when it does.
-    recount = plan.unrolled is not None or not isinstance(whole(inputs.X), SparseMatrix)
+    recount = plan.unrolled is not None
     rough = problem.noise(run.score.loss) > ROUGH * run.score.loss
     return report(problem, run, controls, recount), rough & (not recount)
+
+
+def steps_alone(plan: Plan, inputs: Inputs, controls: Controls) -> Pair:
+    """The pair that a fit settles at, without the work that ends one."""
+    problem = inputs.problem(plan.order)
+    run = resume(initial_state(problem, plan, inputs, controls.start))
+    tolerance = Tolerance.of(controls.tol, problem.loss.tol)
+    return advance(problem, plan.solver, run, tolerance, controls.max_steps).best
 
 
 def coefficients(inputs: Inputs, H: Factor, tol: Any, max_steps: Any) -> Factor:

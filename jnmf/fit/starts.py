@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from ..data import Factor, Matrix, divide, dot
 from ..data.numerics import epsilon, root
+from ..objectives.losses import KullbackLeibler
 from ..objectives.problem import Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers.rows import even_start
@@ -27,9 +28,22 @@ def _in_use(problem: Problem, rank: int) -> Any:
     return lax.cummax((fixed.free + fixed.values).sum(axis=1, keepdims=True), reverse=True) > 0
 
 
+def _line_scales(problem: Problem) -> tuple[Any, Any]:
+    """Factors for the rows and the columns of `X` that stand in for its weights, where a start has none."""
+    X = problem.X
+    if not X.weighted:
+        return 1, 1
+    columns = X.T.row_weights()
+    rows = X.project_weights(divide(1, columns)[None])[0]
+    weights = [jnp.where(w > 0, divide(w, w.max()), 1)[None] for w in (rows, columns)]
+    # Weighing a squared error by w is scaling the data by its root, and a KL divergence by w itself.
+    return (weights[0], weights[1]) if isinstance(problem.loss, KullbackLeibler) else (root(weights[0]), root(weights[1]))
+
+
 def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     """The larger non-negative part of each singular pair (Boutsidis and Gallopoulos 2008)."""
-    U, values, V = leading_svd(problem.X.unweighted(), rank, _in_use(problem, rank).sum())
+    scales = _line_scales(problem)
+    U, values, V = leading_svd(problem.X.unweighted(), rank, _in_use(problem, rank).sum(), scales)
 
     # The vectors have unit length, so the negative part is what the positive part leaves.
     a, b = ((jnp.maximum(F, 0) ** 2).sum(axis=1, keepdims=True) for F in (U, V))
@@ -39,20 +53,21 @@ def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     size = root(values)
     # A component that the SVD has no use for gets a direction, from which it can come to life.
     spare = size[0, 0] / V.shape[1] ** 0.5 * jumble(V.shape, V.dtype) ** 2
-    return size * balance * u, jnp.where(size * balance > 0, divide(size, balance) * v, spare)
+    return size * balance * u / scales[0], jnp.where(size * balance > 0, divide(size, balance) * v, spare) / scales[1]
 
 
-def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]:
-    """A randomised SVD from products alone. Vectors are rows; those past the rank of `X` are zero.
+def leading_svd(X: Matrix, rank: int, used: Any, scales: tuple[Any, Any] = (1, 1)) -> tuple[Factor, Array, Factor]:
+    """A randomised SVD from products alone, of `X` with its rows and columns multiplied by `scales`.
 
-    The first `used` of them are what a call with that `rank` would give.
+    Vectors are rows, and those past the rank of `X` are zero. The first `used` of them are what a call with
+    that `rank` would give.
     """
     n, m = X.shape
     width = rank + OVERSAMPLING
     place, tall = np.arange(width)[:, None], X.tile_rows(width) < n
 
-    def orthonormal(X: Matrix, G: Factor) -> tuple[Factor, Array, Array]:
-        B = X.project(G)
+    def orthonormal(X: Matrix, G: Factor, own: Any, other: Any) -> tuple[Factor, Array, Array]:
+        B = own * X.project(G * other)
         squares, turn = _eigh(X.gram(B))
         squares, turn = squares[::-1, None], turn.T[::-1]
         values = root(jnp.where(squares > 4 * epsilon(B) * squares[0, 0], squares, 0))
@@ -62,8 +77,8 @@ def leading_svd(X: Matrix, rank: int, used: Any) -> tuple[Factor, Array, Factor]
 
     def power_step(carry: tuple[Array, ...]) -> tuple[Array, ...]:
         V, before, *_ = carry
-        U, _, _ = orthonormal(X, V)
-        V, values, turn = orthonormal(X.T, U)
+        U, _, _ = orthonormal(X, V, *scales)
+        V, values, turn = orthonormal(X.T, U, *scales[::-1])
         moving = ((values - before - SETTLED * values * (place > 0)) * (place < used)).sum() > 0
         return V, values, turn, U.T if tall else U, moving
 
@@ -114,7 +129,8 @@ def random(problem: Problem, rank: int, key: Any) -> Pair:
     X, (n, m) = problem.X, problem.X.shape
     keys = jax.vmap(lambda k: jax.random.fold_in(key, k))(jnp.arange(rank))
     draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, (n + m,), X.dtype))(keys)
-    W, H = draws[:, :n], problem.feasible[H_SIDE].mask(draws[:, n:])
+    scales = _line_scales(problem)
+    W, H = draws[:, :n] / scales[0], problem.feasible[H_SIDE].mask(draws[:, n:] / scales[1])
     size = root(divide(X.row_sums(jnp.abs).sum(), (W * X.project_weights(H)).sum(), 1))
     return size * W, size * H
 
@@ -154,7 +170,7 @@ def named_start(problem: Problem, name: str, rank: int, key: Any, positive: bool
     if name != "random":
         if not (problem.loss.barrier or (positive and name != "nndsvd")):
             return W * used, H
-        W, H = (_filled(F) for F in (W, H))
+        W, H = (_filled(F * scale) / scale for F, scale in zip((W, H), _line_scales(problem), strict=True))
     seen = [size.mass[None] > 0 for size in problem.sizes]
     return jnp.where(seen[W_SIDE] & used, W, 0), jnp.where(seen[H_SIDE], H, 0)
 

@@ -119,14 +119,20 @@ class CustomPenalty(Custom, Penalty):
     majorises: ClassVar[bool] = False
     separable: ClassVar[bool] = False
     holds_scale: ClassVar[bool] = True
+    traps: ClassVar[bool] = True
+
+    def _unless_absent(self, a: Array) -> Array:
+        """At strength zero, not even a NaN of the function's may show."""
+        return jnp.where((self.strength == 0) & ~jnp.isfinite(a), 0, a)
 
     def value(self, pair: Pair) -> Array:
-        return self.strength * self.fn(*(pair[s].T if s == W_SIDE else pair[s] for s in self.sides))
+        factors = (pair[s].T if s == W_SIDE else pair[s] for s in self.sides)
+        return self.strength * self._unless_absent(self.fn(*factors))
 
     def model(self, pair: Pair, side: int) -> Model:
         # Roots and norms have no gradient at zero, so it is taken a rounding error away.
         near = [F + jax.lax.stop_gradient(at_least(epsilon(F) * F.mean(), tiny(F) ** 0.5)) for F in pair]
-        gradient = jax.grad(self.value)((near[0], near[1]))[side]
+        gradient = self._unless_absent(jax.grad(self.value)((near[0], near[1]))[side])
         return Model(gradient, jnp.maximum(-gradient, 0))
 
     def fitted_to(self, shapes: Shapes) -> Self:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..data import Factor, Matrix, Sum, divide, dot
 from ..data.matrix import PerRow
@@ -21,6 +21,8 @@ EXACT = 1e-6
 FLATTEST = 0.1
 # A step is short if it bends the loss by less than this many rounding errors.
 SHORT = 100
+# No row of even data holds more than one part in this many per component, or this many mean rows.
+PARTS_PER_COMPONENT, MEAN_ROWS = 4, 3
 
 
 class Size(NamedTuple):
@@ -35,6 +37,17 @@ class Size(NamedTuple):
     def misfit(self, loss: Array) -> Array:
         """What a stationarity residual is measured against."""
         return jnp.maximum(2 * (loss - self.least), EXACT * self.mass)
+
+    def capped(self, rank: int) -> PerRow:
+        """The masses, with the few that dominate cut down to an ordinary share of the new total."""
+        parts = jnp.clip((self.mass > 0).sum(dtype=self.mass.dtype) / MEAN_ROWS, 1, PARTS_PER_COMPONENT * rank)
+
+        def lower(_: Array, cap: Array) -> Array:
+            over = self.mass > cap
+            room = parts - over.sum(dtype=cap.dtype)
+            return jnp.minimum(cap, divide(jnp.where(over, 0, self.mass).sum(), room, cap))
+
+        return jnp.minimum(self.mass, lax.fori_loop(0, 8, lower, self.mass.sum()))
 
 
 @dataclass(frozen=True)

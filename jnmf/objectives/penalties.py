@@ -37,10 +37,6 @@ class Entrywise(OneSided):
     def ignores_dead_components(self) -> bool:
         return self.strength.ndim == 0
 
-    def strengths(self) -> Array:
-        full = jnp.atleast_2d(self.strength)
-        return full.T if self.sides == (W_SIDE,) else full
-
     def fitted_to(self, shapes: Shapes) -> Self:
         given, needed = self.strength.shape, shapes.of(self.sides[0])
         sizes = zip(given[::-1], needed[::-1], strict=False)

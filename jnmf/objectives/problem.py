@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, divide, dot, tiny
-from ..data.numerics import Tree, across, epsilon
+from ..data.numerics import Tree, across, epsilon, root
 from ..data.rows import Rows, in_tiles
 from .feasible import Feasible, Fixed
 from .partial import Partial, Size
-from .scale import Pin
-from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty
+from .scale import Order, Pin
+from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, acting
 
 SIDES = (W_SIDE, H_SIDE)
 
@@ -38,12 +38,12 @@ class Problem:
 
     @classmethod
     def of(
-        cls, X: Stored, objective: Objective, fixed: tuple[Fixed | None, Fixed | None], order: int | None
+        cls, X: Stored, objective: Objective, fixed: tuple[Fixed | None, Fixed | None], order: Order
     ) -> "Problem":
         loss, axes = objective.loss, simplex_axes(objective)
         matrix = loss.data(X)
         feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
-        pin = None if order is None else Pin.of(order, fixed)
+        pin = None if order is None else Pin.of(order, fixed, objective.penalties)
         sizes = loss.size(matrix), loss.size(matrix.T)
         return cls(matrix, loss, objective.penalties, sizes, feasible, pin)
 
@@ -59,24 +59,33 @@ class Problem:
         if self.pin is None:
             return pair
         W, H = self.pin.apply(pair)
-        if self.pin.order == 2 and any(H_SIDE in term.sides for term in self.penalties):
-            return W, H  # the direction would bring its penalty back with it
-        return W, jnp.where(self.pin.lengths(pair[H_SIDE]) > 0, H, before[H_SIDE])
+        # Under a penalty on H, the direction would bring its penalty back with it.
+        penalised = acting(term for term in self.penalties if H_SIDE in term.sides and self.pin.order == 2)
+        return W, jnp.where((self.pin.lengths(pair[H_SIDE]) > 0) | penalised, H, before[H_SIDE])
 
     def penalty(self, pair: Pair) -> Array:
         return sum((term.value(pair) for term in self.penalties), jnp.zeros((), pair[0].dtype))
 
     def noise(self, value: Array) -> Array:
         """Differences in a value from `measure` below this mean nothing."""
-        return ROUNDING * epsilon(value) * (self.sizes[W_SIDE].mass.sum() + jnp.abs(value))
+        share, mass = ROUNDING * epsilon(value), self.sizes[W_SIDE].mass.sum()
+        if self.loss.squared and not self.X.skips_zeros:  # each residual is rounded, and not its terms
+            mass = root(mass) * (root(jnp.abs(value)) + share * root(mass))
+        return share * (mass + jnp.abs(value))
 
-    def measure(self, pair: Pair) -> tuple[Array, Array, Array]:
-        """The objective and its loss, to within `noise`, and the stationarity residual."""
+    def total_loss(self, pair: Pair) -> Array:
+        return self.X.total(*pair, self.loss.entries)
+
+    def measure(self, pair: Pair) -> tuple[Array, Array, Array, Array]:
+        """The objective and its loss, to within `noise`, the stationarity residual, and the misfit."""
         (values, of_W), (_, of_H) = (self.half(side, pair).survey(pair[side]) for side in SIDES)
-        loss, residual = values.sum(), of_W.sum() + of_H.sum()
-        misfit = self.sizes[W_SIDE].total().misfit(loss)
-        kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / misfit))
-        return loss + self.penalty(pair), loss, kkt
+        from_products = self.loss.squared and not (self.X.weighted or self.X.skips_zeros)
+        loss, residual = self.total_loss(pair) if from_products else values.sum(), of_W.sum() + of_H.sum()
+        size = self.sizes[W_SIDE].total()
+        kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.misfit(loss)))
+        # What counts as an exact fit is a share of the data, of which a dominant line must not be most.
+        ordinary = jnp.minimum(*(side.capped(len(pair[0])).sum() for side in self.sizes))
+        return loss + self.penalty(pair), loss, kkt, size._replace(mass=ordinary).misfit(loss) / 2
 
 
 @dataclass(frozen=True)
@@ -109,8 +118,10 @@ class Half:
         return ridges and self._pin.order == 2 and not self._terms(H_SIDE)
 
     @property
-    def linear(self) -> bool:
-        return self._pin is None and all(term.linear for term in self._terms(self.side))
+    def curved(self) -> Any:
+        """Whether the penalty is more than linear in `F`."""
+        curved = acting(term for term in self._terms(self.side) if not term.linear)
+        return (curved if self._pin is None else curved | (self._pin.components & acting(self.problem.penalties))).any()
 
     @property
     def separable(self) -> bool:

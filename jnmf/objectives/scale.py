@@ -4,7 +4,7 @@ The penalty is read at the rescaled pair, `R(W·diag‖h‖, H/‖h‖)`. No res
 objective, so solvers move `H` freely and the result is renormalised afterwards.
 """
 
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,9 +12,14 @@ from jax import Array
 from jaxtyping import Bool
 
 from ..data import Factor
+from ..data.checks import is_traced
 from ..data.numerics import root
 from .feasible import Fixed
-from .terms import H_SIDE, W_SIDE, Objective, Pair
+from .terms import H_SIDE, W_SIDE, Objective, Pair, Penalty, acting
+
+# The norm in which the rows of `H` are held. "unless held" is the 2-norm, for the components whose scale
+# the penalties turn out not to hold.
+Order = Literal[1, 2, "unless held"] | None
 
 
 class Pin(eqx.Module):
@@ -24,12 +29,12 @@ class Pin(eqx.Module):
     order: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, order: int, fixed: tuple[Fixed | None, Fixed | None]) -> "Pin":
-        free: Any = True
+    def of(cls, order: Order, fixed: tuple[Fixed | None, Fixed | None], penalties: tuple[Penalty, ...]) -> "Pin":
+        free: Any = ~_held(penalties) if order == "unless held" else True
         for part in fixed:
             if part is not None:
                 free &= (part.values == 0).all(axis=1, keepdims=True)
-        return cls(free, order)
+        return cls(free, 1 if order == 1 else 2)
 
     def lengths(self, H: Factor) -> Array:
         total = (H**self.order).sum(axis=1, keepdims=True)
@@ -44,8 +49,14 @@ class Pin(eqx.Module):
         return jnp.where(self.components, H if self.order == 2 else jnp.ones_like(H), 0)
 
 
-def pin_order(objective: Objective, normalize: Any) -> int | None:
-    """The norm in which rows of `H` are held, if any. It follows from terms, never their values."""
+def _held(penalties: tuple[Penalty, ...]) -> Any:
+    """The components that can grow in neither factor."""
+    W, H = (acting(t for t in penalties if t.holds_scale and side in t.sides) for side in (W_SIDE, H_SIDE))
+    return W & H
+
+
+def pin_order(objective: Objective, normalize: Any) -> Order:
+    """The norm in which rows of `H` are held, if any. A term of strength zero holds nothing."""
     if normalize is not None and not (isinstance(normalize, str) and normalize in ("auto", "H")):
         raise ValueError(f'normalize must be "auto", "H" or None, not {normalize!r}.')
     if objective.simplex_sides:
@@ -54,10 +65,15 @@ def pin_order(objective: Objective, normalize: Any) -> int | None:
         # On `H` alone, a simplex is only a choice of scale, which every solver can keep.
         return 1 if objective.simplex_sides == {H_SIDE} else None
     held = {side for term in objective.penalties if term.holds_scale for side in term.sides}
-    if normalize is None or (normalize == "auto" and len(held) == 2):
+    if normalize is None:
         return None
+    if normalize == "auto" and len(held) == 2:
+        components = _held(objective.penalties)
+        if is_traced(components) or components.any() != components.all():
+            return "unless held"
+        return None if components.all() else 2
     for term in objective.penalties:
-        if term.constant_when_pinned():
+        if term.constant_when_pinned() and (is_traced(term) or term.acts_on.any()):
             raise ValueError(
                 f"{term.name} on H would do nothing: the rows of H are held at unit length, because "
                 'otherwise W could grow to escape the penalty. Add a penalty on="W" as well and '

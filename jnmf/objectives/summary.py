@@ -13,6 +13,7 @@ from .feasible import Fixed
 from .partial import Size, SplitPartial, Squares
 from .penalties import L2
 from .problem import Half, Problem
+from .scale import Order
 from .terms import H_SIDE, W_SIDE, Objective, Pair, SplitLoss
 
 
@@ -53,7 +54,7 @@ class Summary(NamedTuple):
         push = self.push * (lengths * lengths.T if loss.squared else lengths ** (1 + p))
         return Summary(push, self.pull * lengths ** (1 - q), self.ridge * lengths**2, self.mass)
 
-    def half(self, objective: Objective, fixed: Fixed | None, order: int | None, H: Factor) -> Half:
+    def half(self, objective: Objective, fixed: Fixed | None, order: Order, H: Factor) -> Half:
         """What a solver needs to improve `H`. One row, with coefficients of one, stands in for all."""
         terms = [term for term in objective.terms if W_SIDE not in getattr(term, "sides", ())]
         if len(terms) < len(objective.terms):

@@ -1,16 +1,18 @@
 """Objectives: one loss plus any number of penalties and constraints."""
 
 import abc
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind
-from ..data.checks import all_non_negative, as_real, float_type
+from ..data.checks import all_non_negative, as_real, float_type, is_traced
 from ..data.shards import Split, as_sharded, over_devices, split_of
 from ..data.stored import as_matrix
 from .partial import Partial, Size
@@ -160,6 +162,7 @@ class Penalty(Term):
     """A function of the factors alone. `sides` says of which."""
 
     sides: tuple[int, ...] = eqx.field(static=True)
+    strength: eqx.AbstractVar[Array]
 
     # Whether `model` lies above the penalty everywhere. If not, solvers add damping until it does.
     majorises: ClassVar[bool] = True
@@ -168,6 +171,18 @@ class Penalty(Term):
     separable: ClassVar[bool] = True
     # Whether it keeps its factor from growing, so that one on each factor fixes the scale.
     holds_scale: ClassVar[bool] = False
+    # Whether it may have local minima that catch a rough start, such as every zero under a root.
+    traps: ClassVar[bool] = False
+
+    def strengths(self) -> Array:
+        """The strength, to broadcast to a factor as components x rows."""
+        full = (jnp if is_traced(self.strength) else np).atleast_2d(self.strength)
+        return full.T if self.sides == (W_SIDE,) else full
+
+    @property
+    def acts_on(self) -> Any:
+        """Which components it has any strength on, as a column. With none, it is as good as absent."""
+        return (self.strengths() > 0).any(axis=1, keepdims=True)
 
     @abc.abstractmethod
     def value(self, pair: Pair) -> Array: ...
@@ -181,6 +196,11 @@ class Penalty(Term):
 
     def constant_when_pinned(self) -> bool:
         return False
+
+
+def acting(penalties: Iterable[Penalty]) -> Any:
+    """Which components any of the `penalties` acts on."""
+    return sum((term.acts_on for term in penalties), np.zeros((1, 1), bool))
 
 
 class Simplex(Term):

@@ -30,7 +30,7 @@ class ALS(Solver):
 
     @property
     def max_steps(self) -> int:
-        return 2_000
+        return 10_000
 
     def refusal(self, objective: Objective) -> str | None:
         return None if objective.loss.squared else f"it needs a squared loss, not {objective.loss.name}"

@@ -52,7 +52,7 @@ class ProjectedGradient(Solver):
 
     @property
     def max_steps(self) -> int:
-        return 10_000 if self.accelerate else 50_000
+        return 30_000 if self.accelerate else 100_000
 
     @property
     def ignores_dead_components(self) -> bool:

@@ -44,7 +44,7 @@ class HALS(Solver):
 
     @property
     def max_steps(self) -> int:
-        return 5_000 if self.accelerate else 20_000
+        return 20_000 if self.accelerate else 50_000
 
     def refusal(self, objective: Objective) -> str | None:
         if not objective.loss.squared:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..data import Factor, divide, tiny
+from ..data.checks import is_traced
 from ..data.numerics import at_least
 from ..objectives.problem import Half, simplex_axes
 from ..objectives.terms import Model, Objective, SplitLoss
@@ -37,7 +38,7 @@ class MultiplicativeUpdates(Solver):
 
     @property
     def max_steps(self) -> int:
-        return 5_000 if self.accelerate else 50_000
+        return 20_000 if self.accelerate else 100_000
 
     def refusal(self, objective: Objective) -> str | None:
         if not isinstance(objective.loss, SplitLoss):
@@ -56,8 +57,9 @@ class MultiplicativeUpdates(Solver):
         p, q = loss.powers()
         if self.accelerate and not (isinstance(q, int) and q <= 1):
             q = jnp.maximum(jnp.minimum(q, 1), q / 2)  # below β = 1 the safe step is half the right one
-        if not half.linear:  # a quadratic penalty needs at least the majoriser of a squared loss
-            p = max(p, 1) if isinstance(p, int) else jnp.maximum(p, 1)
+        curved = half.curved  # a quadratic penalty needs at least the majoriser of a squared loss
+        if not loss.squared and (is_traced(curved) or curved):
+            p = jnp.where(curved, jnp.maximum(p, 1), p).astype(F.dtype)
 
         def propose(model: Model) -> tuple[Move, Array]:
             push, pull = loss_push + model.gradient + model.pull, loss_pull + model.pull

@@ -17,6 +17,7 @@ from ..data.numerics import alike
 from ..data.shards import as_sharded, split_of
 from ..fit import Fit
 from ..fit.job import Job
+from ..fit.warmup import has_traps
 from ..objectives.terms import Objective, Shapes
 from . import batches
 from .batches import batch_size, even_size, member, plain, run_jobs, to_host
@@ -177,7 +178,10 @@ def run_objectives(
             init, key = design.start(m.start)
             given: dict[str, Any] = options | ({"fixed": masks[m.rank]} if masked else {})
             job = Job.of(X, top, objective, init=init, key=key, entries_checked=True, **given)
-            label = m.start, m.rank, leaves, type(objective.loss), job.plan, objective.simplex_sides
+            # A start may be warmed up under the loss, whose numbers then matter too.
+            numbers = tuple(map(id, jax.tree.leaves(by_rank[m.rank][m.point].loss)))
+            loss = jax.tree.structure(objective.loss), numbers
+            label = m.start, m.rank, loss, job.plan, objective.simplex_sides, bool(has_traps(objective))
             if label not in pairs:
                 pairs = {label: job.first_pair()}
             yield m.index, job.starting_from(pairs[label])
