@@ -151,6 +151,13 @@ def read_key(key: Any) -> Any:
     raise ValueError(f"key must be one JAX random key or an integer, not {key!r}.")
 
 
+def numbered(what: str, indices: Sequence[int] | np.ndarray, limit: int = 5) -> str:
+    """Such as "row 3" or "7 rows (1, 2, 3, 5, 8, ...)"."""
+    if len(indices) == 1:
+        return f"{what} {indices[0]}"
+    return f"{len(indices):,} {what}s ({', '.join(map(str, indices[:limit]))}{', ...' * (len(indices) > limit)})"
+
+
 def position(index: Sequence[Any]) -> str:
     return f"[{', '.join(str(i) for i in index)}]" if len(index) else ""
 

@@ -7,7 +7,7 @@ import equinox as eqx
 from jax import Array
 
 from .matrix import Block, Factor, Matrix, PerRow, Sum, reduce_tiles
-from .numerics import dot
+from .numerics import dot, indicator
 from .rows import Rows, window
 
 
@@ -40,6 +40,9 @@ class Dense(Matrix):
 
     def unweighted(self) -> Self:
         return replace(self, weights=None, offset=None)
+
+    def observed(self) -> Self:
+        return replace(self, weights=None if self.weights is None else indicator(self.weights), offset=None)
 
     def shifted(self, offset: PerRow | None) -> Self:
         assert offset is None or not self.flipped

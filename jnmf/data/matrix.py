@@ -67,6 +67,10 @@ class Matrix(eqx.Module):
     def unweighted(self) -> Self: ...
 
     @abc.abstractmethod
+    def observed(self) -> Self:
+        """With weight one in each cell that has any."""
+
+    @abc.abstractmethod
     def shifted(self, offset: PerRow | None) -> Self:
         """A matrix whose `reduce` adds `offset` to each row of both `X` and `Y`."""
 
@@ -99,6 +103,10 @@ class Matrix(eqx.Module):
 
     def row_weights(self) -> PerRow:
         return self.project_weights(jnp.ones((1, self.shape[1]), self.dtype))[0]
+
+    def map_rows(self, fn: Callable[[Array, Array], Factor], per_row: Array, shared: Array) -> Factor:
+        """`fn(per_row, shared)`, which treats the rows, along the last axis, one by one."""
+        return fn(per_row, shared)
 
     def cut(self, rows: Rows) -> Self:
         """Some rows, as a matrix that cannot be transposed or cut again."""

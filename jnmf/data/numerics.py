@@ -61,6 +61,10 @@ def divide(a: Any, b: Array, otherwise: Any = 0) -> Array:
     return jnp.where(positive, quotient(jnp.asarray(a, b.dtype), jnp.where(positive, b, 1)), otherwise)
 
 
+def indicator(a: Array) -> Array:
+    return (a > 0).astype(a.dtype)
+
+
 def root(a: Array) -> Array:
     """A square root whose derivative at zero is zero."""
     return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)

@@ -48,6 +48,9 @@ class Sharded(Matrix):
     def unweighted(self) -> Self:
         return replace(self, plain=True, offset=None)
 
+    def observed(self) -> Self:
+        return replace(self, local=self.local.observed(), offset=None)
+
     def shifted(self, offset: PerRow | None) -> Self:
         assert offset is None or not self.flipped
         return replace(self, offset=offset)
@@ -81,6 +84,12 @@ class Sharded(Matrix):
         if not self.weighted:
             return super().project_weights(G)
         return self._map(lambda X, _, G: (X.project_weights(G),), None, (G,), [False])[0]
+
+    def map_rows(self, fn: Callable[[Array, Array], Factor], per_row: Array, shared: Array) -> Factor:
+        def local(_: Matrix, lines: Array, shared: Array) -> tuple[Array]:
+            return (fn(lines.reshape(*per_row.shape[:-1], -1), shared),)
+
+        return self._map(local, per_row.reshape(-1, per_row.shape[-1]), (shared,), [False])[0]
 
     def tile_rows(self, rank: int) -> int:
         return self.shape[0]  # a tile would lie on one device

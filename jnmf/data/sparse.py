@@ -14,7 +14,7 @@ from jax import Array, lax
 from .checks import on_cpu
 from .layout import Chunks, Slots, take, take_slots
 from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_chunks
-from .numerics import dot, epsilon
+from .numerics import dot, epsilon, indicator
 from .rows import Rows, window
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
@@ -93,6 +93,14 @@ class Sparse(Matrix):
     def unweighted(self) -> Self:
         parts, turned = ((Entries(*side[-1][:2]),) for side in (self.parts, self.turned))
         return replace(self, parts=parts, turned=turned, background=ones(self.size, self.dtype), offset=None)
+
+    def observed(self) -> Self:
+        def marked(part: Entries) -> Entries:
+            return Entries(part.chunks, part.values, *jax.tree.map(indicator, part[2:]))
+
+        parts, turned = (tuple(map(marked, side)) for side in (self.parts, self.turned))
+        background = jax.tree.map(indicator, self.background)  # no cell belongs to two of its groups
+        return replace(self, parts=parts, turned=turned, background=background, offset=None)
 
     def shifted(self, offset: PerRow | None) -> Self:
         across = ones(self.size, self.dtype).columns

@@ -34,6 +34,11 @@ class Weights(eqx.Module):
     def tied_to_rows(self) -> bool:
         return self.rows is not None or self.entries is not None
 
+    @property
+    def can_miss_cells(self) -> bool:
+        """Whether a cell can have no weight while others of its row and its column have some."""
+        return self.entries is not None or (self.rows is not None and len(self.rows) > 1)
+
     def beside(self, split: Split | None) -> "Weights":
         """With `entries` where the rows of `X` are."""
         return (

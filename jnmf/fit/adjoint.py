@@ -13,9 +13,10 @@ from ..objectives.problem import ROUNDING, SIDES
 from ..objectives.scale import Order
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers import default_solver
+from .coefficients import solve_new_rows
 from .loop import Run, advance, begin, resume
 from .sensitivity import sensitivity, snap
-from .solve import Inputs, solve_W
+from .solve import Inputs
 from .stopping import Tolerance
 
 
@@ -95,7 +96,7 @@ def _pushforward(fn: Any, point: Any, moving: list[Any]) -> Any:
 def _tangents(rule: Rule, inputs: Inputs, pair: Pair, moving: list[Any]) -> tuple[Pair, Array]:
     fixed_inputs, fixed_pair = constant((inputs, pair))
     polished, kkt, doubt = _polish(rule, fixed_inputs, fixed_pair)
-    polished = snap(fixed_inputs.problem(rule.order), polished, rule.sides)
+    polished = snap(fixed_inputs.problem(rule.order).near(polished), polished, rule.sides)
     if rule.sides != SIDES:
         polished = polished[W_SIDE], pair[H_SIDE]
     # For higher derivatives, the polished point moves with the inputs too.
@@ -106,8 +107,9 @@ def _tangents(rule: Rule, inputs: Inputs, pair: Pair, moving: list[Any]) -> tupl
         problem = point[0].problem(rule.order)
         W, H = polished[W_SIDE], polished[H_SIDE] if rule.sides == SIDES else point[1]
         at = problem.feasible[W_SIDE].enter(W), problem.feasible[H_SIDE].enter(H)
-        gradients = tuple(problem.half(side, at).gradient(at[side]) for side in rule.sides)
-        return (at, gradients, problem.X.reduce(*at, problem.loss.entries)[0].sum() + problem.penalty(at))
+        near = problem.near(at)
+        gradients = tuple(near.half(side, at).gradient(at[side]) for side in rule.sides)
+        return (at, gradients, problem.value(at, problem.X.reduce(*at, problem.loss.entries)[0]))
 
     # The objective is level in the factors, so its own change needs no solve.
     direct, forces, value = _pushforward(conditions, (inputs, pair[H_SIDE]), moving)
@@ -121,17 +123,17 @@ def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]
     """The pair solved tightly, with its residual against the misfit and against the data's size."""
     problem, objective = inputs.problem(rule.order), inputs.objective
     tol = rule.adjoint.tol or (1e-5 if problem.loss.squared else 1e-4)
-    size = problem.sizes[W_SIDE]
+    size, solver = problem.sizes[W_SIDE], default_solver(objective)
     if rule.sides != SIDES:
-        pair = (solve_W(problem, objective, pair, tol, rule.adjoint.max_steps, warm=True), pair[H_SIDE])
-        loss, gain = problem.half(W_SIDE, pair).survey(pair[W_SIDE])
+        pair = (solve_new_rows(problem, solver, pair, tol, rule.adjoint.max_steps, warm=True)[0], pair[H_SIDE])
+        loss, gain = problem.near(pair).half(W_SIDE, pair).survey(pair[W_SIDE])
         return (
             pair,
             root(gain / jnp.maximum(size.misfit(loss), 1e-37)),
             root(gain / jnp.maximum(size.mass, 1e-37)),
         )
-    size, solver = size.total(), default_solver(objective)
-    loss = problem.half(W_SIDE, pair).loss.values(pair[W_SIDE]).sum()
+    size = size.total()
+    loss = problem.X.reduce(*pair, problem.loss.entries)[0].sum()
     share = root(size.misfit(loss) / jnp.maximum(size.mass, 1e-37))
     reachable = jnp.maximum(tol, ROUNDING * epsilon(loss) / share)
     limit = jnp.int32(rule.adjoint.max_steps)

@@ -1,26 +1,30 @@
 """`factorize` and `transform`."""
 
 import functools
+import warnings
 from dataclasses import replace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..data import check_entries
-from ..data.checks import all_non_negative, as_real, is_traced, whole_number
+from ..data.checks import all_non_negative, as_real, is_traced, non_negative, numbered, whole_number
+from ..data.coverage import name_unobserved
 from ..data.shards import over_devices
 from ..objectives.losses import FROBENIUS, scalar
+from ..objectives.missing import Profile
 from ..objectives.problem import SIDES
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
-from ..solvers import Solver
-from . import solve
+from ..solvers import Solver, default_solver
 from .adjoint import Implicit, Rule, Unrolled, constant, like, solution
 from .arguments import read_factor, read_problem, read_steps
+from .coefficients import ROW_LIMIT, solve_new_rows
 from .job import Job
 from .result import Fit, Status
-from .solve import ROW_LIMIT, Controls, Inputs
+from .solve import Controls, Inputs
 
 IMPLICIT = Implicit()
 UNROLLED_STEPS = 100
@@ -110,7 +114,11 @@ def _unrolled(job: Job, max_steps: Any) -> Job:
 def _differentiable(rule: Rule, inputs: Inputs, fit: Fit) -> Fit:
     def attach(inputs: Inputs, fit: Fit) -> tuple[Any, Fit]:
         pair, value = solution(rule, inputs, (fit.W.T, fit.H), fit.value)
-        loss = like(fit.loss, value, *(-term.value(pair) for term in inputs.objective.penalties))
+        problem = inputs.problem(rule.order)
+        if problem.shrinkage is None:
+            loss = like(fit.loss, value, -problem.penalty(pair))
+        else:
+            loss = like(fit.loss, problem.X.reduce(*pair, problem.loss.entries)[0].sum())
         return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss).apart()
 
     by_sample, rest = over_devices(inputs.X, attach, inputs, fit)
@@ -125,12 +133,15 @@ def transform(
     tol: Any = None,
     max_steps: Any = None,
     same_rows: bool = False,
+    typical: Any = None,
     allow_negative: bool = False,
-) -> Array:
+    return_solved: bool = False,
+) -> Any:
     """The coefficients `W` that minimise `objective(X, W, H)` for given components `H`.
 
     Unless a term couples the rows, each row's result is independent of the others. A row that
-    failed, such as a traced one holding NaN, is all NaN.
+    failed, such as a traced one holding NaN, is all NaN. Rows that are not solved within `max_steps`
+    are named in a warning.
 
     Args:
         X: Samples x features, in any form that `factorize` takes.
@@ -140,7 +151,11 @@ def transform(
         max_steps: The most iterations to take.
         same_rows: Confirms that entry weights, row weights or a sample graph in `objective` were
             built for this `X`. Without it they are refused, as those of a fit mean nothing here.
+        typical: The coefficients of a typical sample, such as `fit.W.mean(axis=0)`, towards whose shape
+            missing cells are drawn. The default is equal shares of all the components.
         allow_negative: Accept negative entries in `X`.
+        return_solved: Return `(W, solved)`, with a flag for each row in place of the warning, which
+            traced input cannot give.
     """
     H = as_real(H, "H")
     if H.ndim != 2 or len(H) == 0:
@@ -151,28 +166,45 @@ def transform(
             f"The objective holds values for particular rows, in {' and '.join(tied)}. Leave out "
             "those of the training rows; or build them for this X and pass same_rows=True."
         )
-    stored, objective, shapes = read_problem(X, len(H), objective, allow_negative)
+    stored, objective, shapes = read_problem(X, len(H), objective, allow_negative, new_rows=True)
     H = read_factor(H, "H", shapes.of(H_SIDE), shapes.dtype)
     kept = tuple(t for t in objective.terms if W_SIDE in getattr(t, "sides", (W_SIDE,)))
     checked = check_entries(stored, objective.loss.weights, allow_negative)
-    valid = objective.valid() & all_non_negative(H)
+    name_unobserved(stored, objective.loss.weights, columns_too=False)
+    if typical is not None:
+        typical = non_negative(typical, "typical").astype(shapes.dtype)
+        if typical.shape != (len(H),):
+            raise ValueError(f"typical needs one coefficient for each of {len(H)} components, such as fit.W.mean(axis=0), but has shape {typical.shape}.")
+    valid = objective.valid() & all_non_negative((H, typical))
+    quiet = return_solved or is_traced(tol) or tol == 0
     tol = scalar(objective.loss.row_tol if tol is None else tol, "tol").astype(shapes.dtype)
     controls = Controls(None, tol, read_steps(ROW_LIMIT if max_steps is None else max_steps), valid)
     screen = is_traced(checked)
-    return _transform(
-        Inputs(stored, Objective(kept), (None, None)), H, controls, screen and not allow_negative
-    )
+    inputs = Inputs(stored, Objective(kept), (None, None))
+    (W, solved), all_solved = _transform(inputs, H, typical, controls, screen and not allow_negative)
+    if not (quiet or is_traced(all_solved) or all_solved):
+        rows = numbered("row", np.flatnonzero(~np.asarray(solved))) if solved.is_fully_addressable else "rows"
+        warnings.warn(
+            f"transform did not solve {rows} to its tolerance. Raise max_steps, or use float64.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return (W, solved) if return_solved else W
 
 
-@jax.jit(static_argnums=3)
-def _transform(inputs: Inputs, H: Array, controls: Controls, screen: bool) -> Array:
-    return over_devices(inputs.X, functools.partial(_coefficients, screen), inputs, H, controls)[0]
+@jax.jit(static_argnums=4)
+def _transform(inputs: Inputs, H: Array, typical: Any, controls: Controls, screen: bool) -> tuple[Any, Array]:
+    return over_devices(inputs.X, functools.partial(_coefficients, screen), inputs, H, typical, controls)
 
 
-def _coefficients(screen: bool, inputs: Inputs, H: Array, controls: Controls) -> tuple[Array, None]:
-    W = solve.coefficients(constant(inputs), constant(H), constant(controls.tol), controls.max_steps)
+def _coefficients(screen: bool, inputs: Inputs, H: Array, typical: Any, controls: Controls) -> tuple[Any, Array]:
+    inputs = inputs._replace(profile=Profile.of_components(H, typical))
+    given, held, tol = constant((inputs, H, controls.tol))
+    solver = default_solver(inputs.objective)
+    W, unsolved = solve_new_rows(given.problem(None), solver, (held, held), tol, controls.max_steps, warm=False)
     (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
     X = inputs.problem(None).X
     sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x)
     good = controls.valid & jnp.isfinite(sums) & jnp.isfinite(W).all(axis=0)
-    return jnp.where(good[:, None], W.T, jnp.nan), None
+    solved = good & ~unsolved
+    return (jnp.where(good[:, None], W.T, jnp.nan), solved), (~solved).sum(dtype=W.dtype) == 0

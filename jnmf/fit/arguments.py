@@ -1,5 +1,6 @@
 """Reading the arguments of `factorize` and `transform`. Bad ones raise before any work."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -7,6 +8,7 @@ import numpy as np
 
 from ..data import Stored, as_stored
 from ..data.checks import as_real, is_traced, non_negative, read_key, require_memory, whole_number
+from ..data.coverage import is_complete
 from ..data.shards import as_sharded
 from ..data.stored import as_matrix, stored_bytes
 from ..objectives.feasible import Fixed
@@ -30,7 +32,7 @@ def check_objective(objective: Any, allow_negative: bool) -> None:
         )
 
 
-def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tuple[Stored, Objective, Shapes]:
+def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool, new_rows: bool = False) -> tuple[Stored, Objective, Shapes]:
     check_objective(objective, allow_negative)
     X = as_sharded(as_matrix(X, "X", sharded=True))
     shapes = Shapes.read(X, rank)
@@ -43,7 +45,11 @@ def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool) -> tup
         f"Factorizing a {shapes.samples:,} x {shapes.features:,} matrix at rank {rank:,}",
     )
     objective = objective.fitted_to(shapes)
-    return as_stored(X, frozen=objective.loss.weights is None), objective, shapes
+    stored = as_stored(X, frozen=objective.loss.weights is None)
+    # In a fit, a column with no weight at all is left out. To a new row it is missing like any other.
+    if objective.loss.shrinks and is_complete(stored, objective.loss.weights, new_rows):
+        objective = objective.with_loss(replace(objective.loss, shrinks=False))
+    return stored, objective, shapes
 
 
 def read_factor(value: Any, name: str, shape: tuple[int, int], dtype: Any) -> Any:

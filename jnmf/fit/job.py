@@ -11,6 +11,7 @@ from jax import Array
 
 from ..data import SparseMatrix, check_entries
 from ..data.checks import all_non_negative, eagerly, is_traced, whole_number
+from ..data.coverage import name_unobserved
 from ..data.shards import over_devices, whole
 from ..objectives.losses import scalar
 from ..objectives.scale import pin_order
@@ -59,6 +60,7 @@ class Job(eqx.Module):
         valid = objective.valid() & all_non_negative((inputs.fixed, given))
         if not entries_checked:
             valid &= check_entries(stored, objective.loss.weights, allow_negative)
+            name_unobserved(stored, objective.loss.weights)
         controls = Controls(start, tol, steps, valid if is_traced(valid) else np.bool_(valid))
         return cls(Plan(rank, solver, name, order), inputs, controls)
 

@@ -155,6 +155,7 @@ def _stretch(
     state, first = run.state, run.offered & (run.checked < 0)
     latest, following = checks[state.passed - 1], checks[state.passed]
     steps = jnp.where(run.offered, state.steps, jnp.minimum(following, end))
+    problem = problem.near(state.anchor)
     walk = repeat(state.steps, steps, lambda _, w: step(problem, solver, tiled, w), state.walk)
     pair, rival = choose(run.offered, (run.best, run.score), (walk.pair, run.anchor))
     scored = Score(*lax.stop_gradient(problem.measure(pair)))

@@ -98,7 +98,7 @@ class Online(eqx.Module):
         half, real = problem.half(W_SIDE, (W, H)), jnp.arange(W.shape[1]) < count
         W = jnp.where(W.any(axis=0, keepdims=True), W, even_start(half))
         memory = self.solver.init(half, W)
-        W, _ = solve_rows(self.solver, half, W, memory, problem.loss.row_tol, limit, brief=True)
+        W = solve_rows(self.solver, half, W, memory, problem.loss.row_tol, limit, brief=True)[0]
         W = W * real[None]
         loss, gain = (jnp.where(real, rows, 0).sum() for rows in half.survey(W))
         return W, Tally(Summary.of(problem, (W, H)), loss, half.penalty(W), gain)

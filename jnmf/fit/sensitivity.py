@@ -55,10 +55,11 @@ def sensitivity(
 
     def gradients(*factors: Factor) -> Factors:
         at = factors[0], (factors[1] if H_SIDE in sides else pair[H_SIDE])
-        return tuple(problem.half(side, at).gradient(at[side]) for side in sides)
+        near = problem.near(at)
+        return tuple(near.half(side, at).gradient(at[side]) for side in sides)
 
     _, hessian = jax.linearize(gradients, *(pair[side] for side in sides))
-    diagonals = [_diagonal(problem, pair, side) for side in sides]
+    diagonals = [_diagonal(problem.near(pair), pair, side) for side in sides]
     movable = [(problem.feasible[side].mask(pair[side]) > 0) & (diagonals[side] > 0) for side in sides]
     pin = _gauge(problem) if H_SIDE in sides else None
 

@@ -7,21 +7,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..data import Factor, Stored
+from ..data import Stored
 from ..data.numerics import alike, choose
 from ..objectives.feasible import Fixed
-from ..objectives.problem import Half, Problem
+from ..objectives.missing import Profile
+from ..objectives.problem import Problem
 from ..objectives.scale import Order
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
 from ..solvers import Solver, default_solver
-from ..solvers.rows import even_start, solve_rows
+from .coefficients import ROW_LIMIT, solve_W
 from .loop import Run, State, advance, begin, resume, unroll
 from .result import MAX_STEPS, Fit, Status, status_of
 from .starts import named_start
 from .stopping import Tolerance
 
-# Half-steps allowed in a solve for W.
-ROW_LIMIT = 500
 # How often a fit goes on because solving for W has unsettled it.
 RETRIES = 10
 # A loss is rough if rounding may have moved it by this share.
@@ -34,9 +33,10 @@ class Inputs(NamedTuple):
     X: Stored
     objective: Objective
     fixed: tuple[Fixed | None, Fixed | None]
+    profile: Profile | None = None
 
     def problem(self, order: Order) -> Problem:
-        return Problem.of(self.X, self.objective, self.fixed, order)
+        return Problem.of(self.X, self.objective, self.fixed, order, self.profile)
 
 
 class Controls(NamedTuple):
@@ -95,16 +95,6 @@ def initial_state(problem: Problem, plan: Plan, inputs: Inputs, start: Any) -> S
     return replace(start, walk=walk, anchor=held(start.anchor))
 
 
-def solve_W(problem: Problem, objective: Objective, pair: Pair, tol: Any, limit: Any, warm: bool) -> Factor:
-    """The best `W` for the `H` of `pair`. Unless `warm`, it does not depend on the `W` there."""
-    half, solver = problem.half(W_SIDE, pair), default_solver(objective)
-
-    def solve(half: Half, F: Factor) -> Factor:
-        return solve_rows(solver, half, F, solver.init(half, F), tol, limit)[0]
-
-    return half.by_rows(solve, pair[W_SIDE] if warm else even_start(half))
-
-
 def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls) -> Run:
     """Step to the tolerance, solve for `W` as `transform` does, and see that the tolerance holds."""
     allowed = jnp.where(controls.valid, controls.max_steps, 0)
@@ -112,14 +102,14 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
     tolerance = Tolerance.of(tol, problem.loss.tol)
     pause = jnp.where(controls.pause < end, controls.pause, MAX_STEPS + 1)
     row_tol = problem.loss.row_tol * jnp.minimum(tol / problem.loss.tol, 1)
-    warm = not problem.half(W_SIDE, run.best).separable
+    warm = not problem.half(W_SIDE, run.best).separable or any(term.traps for term in problem.penalties)
 
     def attempt(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
         run, solved_at, tries = carry
         run = advance(problem, plan.solver, run, tolerance, jnp.minimum(end, pause))
         steps, (_, H) = run.state.steps, run.best
         solving = controls.finish & (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
-        W = solve_W(problem, objective, run.best, row_tol, solving * ROW_LIMIT, warm)
+        W, _ = solve_W(problem.near(run.best), default_solver(objective), run.best, row_tol, solving * ROW_LIMIT, warm)
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
         # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
@@ -136,7 +126,7 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
 def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit:
     state, (W, H) = run.state, run.best
     loss = problem.total_loss((W, H)) if recount else run.score.loss
-    value = loss + problem.penalty((W, H))
+    value = problem.value((W, H), loss) if recount else run.score.value
     invalid, diverged = ~controls.valid | ~jnp.isfinite(run.opening), run.diverged | ~jnp.isfinite(value)
     status = status_of(W, H, problem.sizes[W_SIDE].mass.sum(), run.settled, diverged)
     status = jnp.where(invalid, Status.INVALID_INPUT, status).astype(jnp.int32)
@@ -166,8 +156,3 @@ def steps_alone(plan: Plan, inputs: Inputs, controls: Controls) -> Pair:
     run = resume(initial_state(problem, plan, inputs, controls.start))
     tolerance = Tolerance.of(controls.tol, problem.loss.tol)
     return advance(problem, plan.solver, run, tolerance, controls.max_steps).best
-
-
-def coefficients(inputs: Inputs, H: Factor, tol: Any, max_steps: Any) -> Factor:
-    problem = inputs.problem(None)
-    return solve_W(problem, inputs.objective, (H, H), tol, max_steps, warm=False)

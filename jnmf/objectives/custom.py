@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from ..data import Matrix, Sum, as_weights, tiny
 from ..data.checks import all_non_negative
 from ..data.numerics import at_least, epsilon
-from .losses import scalar
+from .losses import scalar, shrinks
 from .partial import Size
 from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, Shapes, Term, side_of
 
@@ -191,9 +191,9 @@ def penalty(fn: Callable[..., Any], strength: Any = 1.0, on: str | None = None) 
     return Objective((CustomPenalty(sides=sides, strength=scalar(strength, "strength"), fn=Function.of(fn)),))
 
 
-def loss(fn: Callable[[Array, Array], Any], weights: Any = None) -> Objective:
+def loss(fn: Callable[[Array, Array], Any], weights: Any = None, *, missing: str = "shrink") -> Objective:
     """The loss `Σ Ω fn(x, y)` over entries `x` of `X` and `y` of `W H`.
 
     `fn` is any JAX function of two numbers that is smallest where `y` equals `x`.
     """
-    return Objective((CustomLoss(as_weights(weights), Function.of(fn)),))
+    return Objective((CustomLoss(as_weights(weights), Function.of(fn), shrinks=shrinks(missing)),))

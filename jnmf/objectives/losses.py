@@ -26,6 +26,12 @@ def scalar(value: Any, name: str) -> Any:
     return number
 
 
+def shrinks(missing: Any) -> bool:
+    if not (isinstance(missing, str) and missing in ("shrink", "ignore")):
+        raise ValueError(f'missing must be "shrink" or "ignore", not {missing!r}.')
+    return missing == "shrink"
+
+
 class Frobenius(SplitLoss):
     tol: ClassVar[float] = 5e-3
     row_tol: ClassVar[float] = 1e-4
@@ -192,28 +198,35 @@ class Huber(Divergence):
         return super().valid() & (self.delta > 0)
 
 
-def frobenius(weights: Any = None) -> Objective:
-    """The squared loss `½ Σ Ω (X − WH)²`, for Gaussian noise."""
-    return Objective((Frobenius(as_weights(weights)),))
+def frobenius(weights: Any = None, *, missing: str = "shrink") -> Objective:
+    """The squared loss `½ Σ Ω (X − WH)²`, for Gaussian noise.
+
+    Args:
+        weights: `Ω`. A cell of weight zero is missing, whatever `X` holds there.
+        missing: `"shrink"` adds a weak term that holds the predictions for missing cells within reason.
+            `"ignore"` leaves the bare masked loss, under which they can be far outside the data's range.
+            Every loss takes these two arguments.
+    """
+    return Objective((Frobenius(as_weights(weights), shrinks=shrinks(missing)),))
 
 
 FROBENIUS = frobenius()
 
 
-def kl(weights: Any = None) -> Objective:
+def kl(weights: Any = None, *, missing: str = "shrink") -> Objective:
     """The generalised Kullback-Leibler divergence `Σ Ω (x log(x/y) − x + y)`, for counts."""
-    return Objective((KullbackLeibler(as_weights(weights)),))
+    return Objective((KullbackLeibler(as_weights(weights), shrinks=shrinks(missing)),))
 
 
-def itakura_saito(weights: Any = None) -> Objective:
+def itakura_saito(weights: Any = None, *, missing: str = "shrink") -> Objective:
     """The Itakura-Saito divergence `Σ Ω (x/y − log(x/y) − 1)`, for power spectra.
 
     It is infinite at zero, so `1e-9` of each row's mean is added to both `x` and `y`.
     """
-    return Objective((ItakuraSaito(as_weights(weights), np.zeros(())),))  # type: ignore[arg-type]
+    return Objective((ItakuraSaito(as_weights(weights), np.zeros(()), shrinks=shrinks(missing)),))  # type: ignore[arg-type]
 
 
-def beta_divergence(beta: Any, weights: Any = None) -> Objective:
+def beta_divergence(beta: Any, weights: Any = None, *, missing: str = "shrink") -> Objective:
     """The β-divergence `Σ Ω (x^β + (β−1) y^β − β x y^(β−1)) / (β(β−1))`.
 
     β of 2, 1 and 0 give `frobenius`, `kl` and `itakura_saito`. For any other β, or a traced one,
@@ -224,13 +237,13 @@ def beta_divergence(beta: Any, weights: Any = None) -> Objective:
         raise ValueError(f"beta must be one finite number, not {beta}.")
     named = {0.0: itakura_saito, 1.0: kl, 2.0: frobenius}
     if not is_traced(beta) and float(beta) in named:
-        return named[float(beta)](weights)
-    return Objective((BetaDivergence(as_weights(weights), beta.astype(float_type(beta.dtype))),))
+        return named[float(beta)](weights, missing=missing)
+    return Objective((BetaDivergence(as_weights(weights), beta.astype(float_type(beta.dtype)), shrinks=shrinks(missing)),))
 
 
-def huber(delta: Any, weights: Any = None) -> Objective:
+def huber(delta: Any, weights: Any = None, *, missing: str = "shrink") -> Objective:
     """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond."""
     delta = scalar(delta, "delta")
     if not is_traced(delta) and delta == 0:
         raise ValueError("delta must be positive. Choose about the size of an ordinary residual.")
-    return Objective((Huber(as_weights(weights), delta),))
+    return Objective((Huber(as_weights(weights), delta, shrinks=shrinks(missing)),))

@@ -82,6 +82,10 @@ class Partial:
     def gradient(self, F: Factor) -> Factor:
         return self.X.reduce(F, self.G, self._derivatives())[0]
 
+    def gradient_onto(self, F: Factor, basis: Factor) -> Factor:
+        """The derivatives by the entries of the prediction, projected on `basis` in place of `G`."""
+        return self.X.reduce(F, self.G, self._derivatives()._replace(onto=basis))[0]
+
     def curvature(self, F: Factor) -> Factor:
         """The Hessian's diagonal, made positive where the loss is flat or concave."""
 

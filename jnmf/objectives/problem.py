@@ -11,6 +11,7 @@ from ..data import Factor, Matrix, Stored, divide, dot, tiny
 from ..data.numerics import Tree, across, epsilon, root
 from ..data.rows import Rows, in_tiles
 from .feasible import Feasible, Fixed
+from .missing import Profile, Shrinkage, Slopes
 from .partial import Partial, Size
 from .scale import Order, Pin
 from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, acting
@@ -35,21 +36,33 @@ class Problem:
     sizes: tuple[Size, Size]
     feasible: tuple[Feasible, Feasible]
     pin: Pin | None
+    shrinkage: Shrinkage | None = None
+    slopes: Slopes | None = None
 
     @classmethod
     def of(
-        cls, X: Stored, objective: Objective, fixed: tuple[Fixed | None, Fixed | None], order: Order
+        cls, X: Stored, objective: Objective, fixed: tuple[Fixed | None, Fixed | None], order: Order, profile: Profile | None = None
     ) -> "Problem":
+        """New rows, which stand alone, come with the `profile` of a typical one."""
         loss, axes = objective.loss, simplex_axes(objective)
         matrix = loss.data(X)
         feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
         pin = None if order is None else Pin.of(order, fixed, objective.penalties)
         sizes = loss.size(matrix), loss.size(matrix.T)
-        return cls(matrix, loss, objective.penalties, sizes, feasible, pin)
+        return cls(matrix, loss, objective.penalties, sizes, feasible, pin, loss.shrinkage(matrix, sizes[W_SIDE], profile))
+
+    def near(self, pair: Pair) -> "Problem":
+        """With the observed and the missing cells weighed as they are at `pair`."""
+        if self.shrinkage is None:
+            return self
+        return replace(self, slopes=self.shrinkage.at(pair, self.X.reduce(*pair, self.loss.entries)[0])[1])
 
     def half(self, side: int, pair: Pair) -> "Half":
         X, G = (self.X if side == W_SIDE else self.X.T), pair[1 - side]
-        return Half(self, side, G, self.loss.given(X, G, self.sizes[side]))
+        loss = self.loss.given(X, G, self.sizes[side])
+        if self.shrinkage is not None:
+            loss = self.shrinkage.given(side, loss, self.slopes or self.shrinkage.at(pair, None)[1])
+        return Half(self, side, G, loss)
 
     def pinned(self, pair: Pair) -> Pair:
         return pair if self.pin is None else self.pin.apply(pair)
@@ -71,21 +84,29 @@ class Problem:
         share, mass = ROUNDING * epsilon(value), self.sizes[W_SIDE].mass.sum()
         if self.loss.squared and not self.X.skips_zeros:  # each residual is rounded, and not its terms
             mass = root(mass) * (root(jnp.abs(value)) + share * root(mass))
+        if self.slopes is not None:
+            mass += (self.slopes.missing * self.sizes[W_SIDE].mass).sum()
         return share * (mass + jnp.abs(value))
+
+    def value(self, pair: Pair, loss: Array) -> Array:
+        """The objective, from its loss. For new rows, that is needed row by row."""
+        missing = 0 if self.shrinkage is None else self.shrinkage.at(pair, jnp.atleast_1d(loss))[0]
+        return loss.sum() + missing + self.penalty(pair)
 
     def total_loss(self, pair: Pair) -> Array:
         return self.X.total(*pair, self.loss.entries)
 
     def measure(self, pair: Pair) -> tuple[Array, Array, Array, Array]:
         """The objective and its loss, to within `noise`, the stationarity residual, and the misfit."""
-        (values, of_W), (_, of_H) = (self.half(side, pair).survey(pair[side]) for side in SIDES)
+        near = self.near(pair)
+        (values, of_W), (_, of_H) = (near.half(side, pair).survey(pair[side]) for side in SIDES)
         from_products = self.loss.squared and not (self.X.weighted or self.X.skips_zeros)
         loss, residual = self.total_loss(pair) if from_products else values.sum(), of_W.sum() + of_H.sum()
         size = self.sizes[W_SIDE].total()
         kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.misfit(loss)))
         # What counts as an exact fit is a share of the data, of which a dominant line must not be most.
         ordinary = jnp.minimum(*(side.capped(len(pair[0])).sum() for side in self.sizes))
-        return loss + self.penalty(pair), loss, kkt, size._replace(mass=ordinary).misfit(loss) / 2
+        return self.value(pair, loss), loss, kkt, size._replace(mass=ordinary).misfit(loss) / 2
 
 
 @dataclass(frozen=True)
@@ -128,6 +149,10 @@ class Half:
         """Whether each row's problem stands alone."""
         terms = all(term.separable for term in self._terms(self.side))
         return terms and self.majorised and self.feasible.axis != 1
+
+    def pooled(self, per_row: Array) -> Array:
+        """As one line: a number for each row if they stand alone, and otherwise their sum."""
+        return per_row[None] if self.separable else per_row.sum(keepdims=True)[None]
 
     def by_rows(self, fn: Callable[["Half", Tree], Tree], tree: Tree) -> Tree:
         """`fn(self, tree)`. Where the samples stand alone and are many, it gets them a tile at a time."""

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind
+from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind, divide
 from ..data.checks import all_non_negative, as_real, float_type, is_traced
 from ..data.shards import Split, as_sharded, over_devices, split_of
 from ..data.stored import as_matrix
+from .missing import Profile, Shrinkage
 from .partial import Partial, Size
 
 # Both factors, each as components x rows: `(W.T, H)`. A side is an index into the pair.
@@ -84,6 +85,8 @@ class Loss(Term):
     """`Σ Ωᵢⱼ entry(xᵢⱼ, yᵢⱼ)`, where `Y = W H`."""
 
     weights: Weights | None
+    # Whether the objective also holds the predictions for cells of weight zero within reason.
+    shrinks: bool = eqx.field(static=True, default=True, kw_only=True)
 
     # The default bound on `fit.kkt`, and on each row's residual in a solve for `W` alone.
     tol: ClassVar[float] = 2e-2
@@ -108,8 +111,17 @@ class Loss(Term):
     def second_derivative(self, x: Array, y: Array) -> Array:
         return jax.jvp(lambda y: self.derivative(x, y), (y,), (jnp.ones_like(y),))[1]
 
+    def stiffness(self, x: Array) -> Array:
+        """The curvature that a prediction meets on its way from `x` to twice that. `x` is a vector."""
+        x = x[None]
+        return divide(divide(2 * (self.entry(x, 2 * x) - self.entry(x, x)), x), x)[0]
+
     def data(self, X: Stored) -> Matrix:
         return bind(X, self.weights)
+
+    def shrinkage(self, X: Matrix, size: Size, profile: Profile | None = None) -> Shrinkage | None:
+        needed = self.shrinks and self.weights is not None and self.weights.can_miss_cells
+        return Shrinkage.of(self, X, size, profile) if needed else None
 
     @property
     def entries(self) -> Sum:
@@ -277,8 +289,10 @@ class Objective(eqx.Module):
 
     def with_weights(self, weights: Weights | None) -> "Objective":
         """The same objective with other weights on its loss."""
-        loss = self.loss
-        return Objective(tuple(replace(loss, weights=weights) if t is loss else t for t in self.terms))
+        return self.with_loss(replace(self.loss, weights=weights))
+
+    def with_loss(self, loss: Loss) -> "Objective":
+        return Objective(tuple(loss if isinstance(term, Loss) else term for term in self.terms))
 
     def fitted_to(self, shapes: Shapes) -> "Objective":
         return Objective(tuple(term.fitted_to(shapes) for term in self.terms))
@@ -304,8 +318,10 @@ def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation
 
 
 def _evaluation(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
-    loss = weight = jnp.zeros((), W.dtype)
+    value = loss = weight = jnp.zeros((), W.dtype)
     if any(isinstance(term, Loss) for term in objective.terms):
         matrix = objective.loss.data(X)
         loss, weight = matrix.total(W.T, H, objective.loss.entries), matrix.row_weights().sum()
-    return Evaluation(sum((term.value((W.T, H)) for term in objective.penalties), loss), loss, weight)
+        shrinkage = objective.loss.shrinkage(matrix, objective.loss.size(matrix))
+        value = loss if shrinkage is None else loss + shrinkage.at((W.T, H), loss[None])[0]
+    return Evaluation(sum((term.value((W.T, H)) for term in objective.penalties), value), loss, weight)

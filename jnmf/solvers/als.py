@@ -43,5 +43,5 @@ class ALS(Solver):
 
     def update(self, half: Half, F: Factor, memory: Any) -> tuple[Move, Any]:
         tol = epsilon(F) ** 0.6  # 7e-5 in float32, 4e-10 in float64
-        new, memory = solve_rows(self._inner(half), half, F, memory, tol, INNER_LIMIT)
+        new, memory, _ = solve_rows(self._inner(half), half, F, memory, tol, INNER_LIMIT)
         return move_to(new, F, half.loss.curvature(F)), memory

@@ -12,6 +12,7 @@ from ..data.checks import on_cpu
 from ..data.layout import take
 from ..data.numerics import across, diagonal_of, root
 from ..data.rows import in_tiles
+from ..objectives.missing import Shrunk
 from ..objectives.partial import Squares
 from ..objectives.problem import Half, bend, simplex_axes
 from ..objectives.terms import Model, Objective
@@ -58,13 +59,16 @@ class HALS(Solver):
 
     def update(self, half: Half, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss = half.loss
-        assert isinstance(loss, Squares)
+        assert isinstance(loss, Squares | Shrunk)
         order = _row(jnp.asarray(_orders(len(F))), memory.turn)
-        step = _weighted_step if loss.X.weighted else _step
+        curvature = loss.curvature(F)
 
         def propose(model: Model) -> tuple[Move, None]:
-            new = step(half, loss, model, F, order)
-            return move_to(new, F, loss.diagonal + model.diagonal), None
+            if isinstance(loss, Shrunk) or loss.X.weighted:
+                new = _weighted_step(half, loss, curvature, model, F, order)
+            else:
+                new = _step(half, loss, model, F, order)
+            return move_to(new, F, curvature + model.diagonal), None
 
         move, damping, _ = damped(half, F, memory.damping, propose)
         return move, Memory((memory.turn + 1) % ORDERS, damping)
@@ -84,9 +88,9 @@ def _step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> F
     return _sweep(half, F, order, [(gram, None)], loss.cross - _slope_at_zero(model, F), model.diagonal)
 
 
-def _weighted_step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> Factor:
+def _weighted_step(half: Half, loss: Squares | Shrunk, curvature: Factor, model: Model, F: Factor, order: Array) -> Factor:
     """Sweep an approximation of each row's Hessian, then search along the result exactly."""
-    scale = root(divide(loss.diagonal, diagonal_of(loss.gram)))
+    scale = root(divide(curvature, diagonal_of(loss.gram)))
     couplings = [(loss.gram, scale), *([] if model.gram is None else [(model.gram, None)])]
     gradient = loss.gradient(F)
     cross = scale * dot("kl,ln->kn", loss.gram, scale * F) - gradient

@@ -58,6 +58,7 @@ class MultiplicativeUpdates(Solver):
         if self.accelerate and not (isinstance(q, int) and q <= 1):
             q = jnp.maximum(jnp.minimum(q, 1), q / 2)  # below β = 1 the safe step is half the right one
         curved = half.curved  # a quadratic penalty needs at least the majoriser of a squared loss
+        curved |= half.problem.shrinkage is not None and not self.accelerate
         if not loss.squared and (is_traced(curved) or curved):
             p = jnp.where(curved, jnp.maximum(p, 1), p).astype(F.dtype)
 

@@ -34,17 +34,16 @@ def even_start(half: Half) -> Factor:
 
 def solve_rows(
     solver: Solver, half: Half, F: Factor, memory: Any, tol: Any, limit: Any, brief: bool = False
-) -> tuple[Factor, Any]:
+) -> tuple[Factor, Any, Array]:
     """Take up to `limit` half-steps from `F`, until each row's residual is within `tol`.
+
+    Returns `F`, the solver's memory, and the rows that did not get there.
 
     Rows that stand alone have their own momentum and stop on their own, so that a row's result
     does not depend on the others. If the limit is often `brief`, more is compiled so that the last round
     does not evaluate the loss.
     """
-    size, barrier = half.loss.size, half.problem.loss.barrier
-
-    def pooled(per_row: Array) -> Array:
-        return per_row[None] if half.separable else per_row.sum(keepdims=True)[None]
+    size, barrier, pooled = half.loss.size, half.problem.loss.barrier, half.pooled
 
     def step(_: Array, progress: Progress) -> Progress:
         F, previous, momentum, memory, _ = progress
@@ -71,7 +70,7 @@ def solve_rows(
     unknown = pooled(jnp.full(F.shape[1], jnp.inf, F.dtype))
     first = Progress(F, F, Momentum.start(unknown.shape, F.dtype), memory, unknown)
     start = (first, unknown > 0, unknown, jnp.zeros((), jnp.int32))
-    last = lax.while_loop(
+    last, active, *_ = lax.while_loop(
         lambda carry: (carry[1].sum(dtype=F.dtype) > 0) & (carry[3] < limit), one_round, start
-    )[0]
-    return last.F, last.memory
+    )
+    return last.F, last.memory, active

@@ -71,6 +71,6 @@ def _hide_blocks(
 
 def heldout_error(X: Any, fit: Any, test: Any, objective: Objective = FROBENIUS) -> Array:
     """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts."""
-    only = Objective((objective.loss,)).with_weights(as_weights(test))
+    only = Objective((replace(objective.loss, weights=as_weights(test), shrinks=False),))
     _, total, weight = only.evaluate(X, fit.W, fit.H)
     return divide(total, weight, jnp.nan)

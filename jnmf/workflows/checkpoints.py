@@ -71,7 +71,9 @@ def _contents(value: Any) -> Any:
     if isinstance(value, ShardedMatrix) and isinstance(value.parts, SparseMatrix):
         return "SparseMatrix", *_in_format_1(value.parts, value.split.count), value.split
     if isinstance(value, eqx.Module):
-        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+        # Format 1 had no `shrinks`, so that counts only where it is not the default.
+        names = (field.name for field in dataclasses.fields(value))
+        return [getattr(value, name) for name in names if name != "shrinks" or not getattr(value, name)]
     if isinstance(value, dict):
         return sorted(value.items(), key=lambda item: str(item[0]))
     return value if isinstance(value, list | tuple | np.ndarray) else ()

@@ -13,6 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from ..data import SparseMatrix, Stored, check_entries
 from ..data.checks import readable
+from ..data.coverage import name_unobserved
 from ..data.numerics import alike
 from ..data.shards import as_sharded, split_of
 from ..fit import Fit
@@ -155,11 +156,9 @@ def run_objectives(
     shared = vary is None and all(o.loss.weights is None for o in objectives)
     extra = 0 if shared else 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
     for weights in {id(w): w for w in (o.loss.weights for o in objectives)}.values():
-        check_entries(
-            as_sharded(design.X),
-            weights and weights.beside(split_of(design.X)),
-            options.get("allow_negative", False),
-        )
+        placed = weights and weights.beside(split_of(design.X))
+        check_entries(as_sharded(design.X), placed, options.get("allow_negative", False))
+        name_unobserved(as_sharded(design.X), placed)
 
     def jobs(group: list[Member], top: int) -> Iterator[tuple[int, Job]]:
         # Members are taken in an order in which the last data and start can often be used again.

@@ -12,9 +12,10 @@ import numpy as np
 from ..data.blocks import Block, Blocks, Placer
 from ..files import replacing
 from ..fit import Fit
+from ..fit.coefficients import ROW_LIMIT
 from ..fit.online import Online, Tally
 from ..fit.result import CHECKS, status_of
-from ..fit.solve import ROUGH, ROW_LIMIT
+from ..fit.solve import ROUGH
 from ..objectives.problem import ROUNDING
 from ..objectives.summary import Summary
 from ..objectives.terms import Objective

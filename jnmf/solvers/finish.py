@@ -1,0 +1,130 @@
+"""Finishing a solve for one factor where a solver's half-steps cannot: on nearly dependent components.
+
+Those work on `G Gᵀ`, which squares the condition number. Here each step is a Newton step in the basis of a QR
+factor of `G`, from true residuals. For an unweighted squared loss it is exact, and the next one only corrects
+its rounding. Otherwise the factor is the shape of each row's Hessian, whose size is learnt from step to step.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from ..data import Factor, divide, dot, gram
+from ..data.matrix import PerRow
+from ..data.numerics import across, diagonal_of, epsilon, root
+from ..objectives.problem import ROUNDING, Half
+from .active_set import best_changes
+
+# The size of a row's Hessian changes by at most this factor in a step.
+MAX_RATIO = 10
+# A step shows less than is left to gain, so the steps go on to this share of the squared tolerance.
+AIM = 0.03
+
+
+def column_scales(half: Half) -> Array:
+    """The root of the loss's typical curvature in each column, up to a factor."""
+    X, G, scales = half.loss.X, half.G, jnp.ones_like(half.G[0])
+    if not half.problem.loss.squared:
+        typical = divide(G, G.sum(axis=1, keepdims=True)).mean(axis=0)
+        scales = half.problem.loss.stiffness(typical + typical.mean())
+    if X.weighted:
+        weights = X.T.row_weights()
+        scales *= jnp.where(weights > 0, weights, weights.mean())
+    return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
+
+
+def independence(G: Factor) -> Array:
+    """The least eigenvalue of the live components' cosines: one if they are orthogonal, zero if dependent."""
+    products = gram(G)
+    lengths = root(diagonal_of(products))
+    cosines = jnp.where(jnp.eye(len(G), dtype=bool), 1, divide(divide(products, lengths), lengths.T))
+    return jnp.linalg.eigvalsh(cosines, symmetrize_input=False)[0]
+
+
+class Point(NamedTuple):
+    """`F`, the loss there, the loss's gradient in the orthogonal basis, and the penalty's gradient."""
+
+    F: Factor
+    loss: Array
+    by_loss: Factor
+    by_penalty: Factor
+
+
+class Descent(NamedTuple):
+    """The `change` to try next, and what the last one that was taken had to `gain`, in tolerances.
+
+    `stiffness` is the size of each row's Hessian, as a multiple of what was expected.
+    """
+
+    point: Point
+    change: Factor
+    stiffness: Array
+    gain: Array
+    count: Array
+
+
+def finish_rows(
+    half: Half, scales: Array, F: Factor, rows: Array, tol: Any, limit: Any
+) -> tuple[Factor, Array]:
+    """Take up to `limit` steps on these `rows`. Returns `F`, and the rows that are still not solved."""
+    loss, rank, pooled, rounding = half.loss, len(F), half.pooled, ROUNDING * epsilon(F)
+    Q, R = jnp.linalg.qr(jnp.pad((half.G * scales).T, ((0, max(rank - scales.size, 0)), (0, 0))))
+    basis = Q[: scales.size].T / scales
+
+    def times_R(F: Factor) -> Factor:
+        return dot("lk,kn->ln", R, F)
+
+    exact = half.problem.loss.squared and not loss.X.weighted
+    expected: PerRow = jnp.ones_like(F[0]) if exact else divide(loss.size.mass, across(times_R(F) ** 2))
+    expected = jnp.where(expected > 0, expected, 1)
+    solve = functools.partial(best_changes, half.feasible.axis is not None)
+
+    def step(now: Descent) -> Descent:
+        old, change, first = now.point, now.change, now.count == 0
+        trial = half.feasible.enter(jnp.maximum(old.F + change, 0))
+        model, values = half.model(trial), loss.values(trial)
+        new = Point(trial, pooled(values), loss.gradient_onto(trial, basis), model.gradient + jnp.zeros_like(F))
+        wanted = pooled(tol**2 * loss.size.misfit(values) + rank * rounding**2 * loss.size.mass)
+
+        # Values cancel long before gradients do, so they only catch a step that is far too long.
+        turned, penalty_rise = times_R(change), pooled(across(change * old.by_penalty))
+        descent = -pooled(across(turned * old.by_loss)) - penalty_rise
+        bent = pooled(across(turned * (new.by_loss - old.by_loss) + change * (new.by_penalty - old.by_penalty)))
+        no_higher = new.loss + penalty_rise <= old.loss + rank * rounding * pooled(loss.size.mass + jnp.abs(values))
+        taken = (now.gain > AIM) & (first | (no_higher & (bent <= 2 * descent + AIM * wanted)))
+
+        length = pooled(expected * across(turned**2))
+        seen = divide(bent - pooled(across(model.diagonal * change**2)), length, 1)
+        seen = jnp.where(taken, seen, jnp.fmax(seen, 2 * now.stiffness))
+        stiffness = jnp.clip(seen, now.stiffness / MAX_RATIO, now.stiffness * MAX_RATIO)
+        stiffness = jnp.where(first | (exact and not half.problem.penalties), 1, stiffness)
+        # A step that was cut short by stiffness has more left to gain than it shows.
+        gain = divide(length * now.stiffness * jnp.maximum(now.stiffness, 1), wanted)
+        gain = jnp.where(taken & ~first, gain, now.gain)
+
+        point = jax.tree.map(lambda *both: jnp.where(taken, *both), new, old)
+        size, free = root(stiffness * expected[None]), half.feasible.mask(jnp.ones_like(F)) * (gain > AIM)
+        parts = point.by_loss / size, point.by_penalty, model.diagonal, point.F, free, size
+        change = loss.X.map_rows(solve, jnp.stack(jnp.broadcast_arrays(*parts)).astype(F.dtype), R)
+        return Descent(point, change, stiffness, gain, now.count + 1)
+
+    zeros, ones = jnp.zeros_like(F), jnp.ones_like(pooled(F[0]))
+    start = Descent(Point(F, ones, zeros, zeros), zeros, ones, ones * jnp.where(rows, jnp.inf, 0), jnp.int32(0))
+    last = lax.while_loop(lambda now: ((now.gain > AIM).sum(dtype=F.dtype) > 0) & (now.count <= limit), step, start)
+    return last.point.F, last.gain > 1
+
+
+def with_exact_zeros(half: Half, F: Factor, wanted: Any) -> Factor:
+    """If `wanted`, put the entries that belong at zero there, as some solvers only ever approach it."""
+
+    def prune(_: Array, carry: tuple[Factor, Array]) -> tuple[Factor, Array]:
+        # Those that a Newton step would take to zero are tried there, and stay if they are still pushed down.
+        trial, candidates = carry
+        _, gradient, curvature = half.loss.survey(trial)
+        candidates &= trial * curvature < gradient + half.model(trial).gradient
+        return half.feasible.hold(jnp.where(candidates, 0, F)), candidates
+
+    return lax.fori_loop(0, 2 * jnp.int32(wanted), prune, (F, jnp.ones(F.shape, bool)))[0]
