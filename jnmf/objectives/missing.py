@@ -24,9 +24,8 @@ from .partial import Partial, Size, Squares
 if TYPE_CHECKING:
     from .terms import Loss, Pair
 
-# The most that a missing cell weighs, against an observed one. Where they are many, they together weigh no
-# more than one observed cell for each parameter.
-STRENGTH = 0.3
+# A missing cell never outweighs an observed one, and all of them never outweigh this many for each parameter.
+CELLS_PER_PARAMETER = 2
 # The baseline's loss counts as at least this share of the data's mass, below which `M` is mostly rounding.
 CLOSEST = 1e-4
 # No column's entries count as smaller than this share of the mean column's.
@@ -101,8 +100,10 @@ class Shrinkage:
         columns = (column_weights > 0).sum(dtype=X.dtype)
         row_weights *= cells < columns
         if not loss.squared:
+            # In a sparse column, predictions lie between its mean and the size of its entries.
+            between = jnp.maximum(root(sizes) * root(profile.level), SMALLEST * typical)
             row_weights *= divide(loss.stiffness(rows * typical), loss.stiffness(typical[None]))
-            column_weights *= loss.stiffness(sizes)
+            column_weights *= loss.stiffness(between)
         own = X.reduce(rows[None], profile.level[None], loss.entries)[0] - size.least
         lines = Lines(rows, row_weights), Lines(profile.level, column_weights)
         return cls(observed, lines, jnp.maximum(own, CLOSEST * size.mass), size.least + jnp.zeros_like(own), (cells, columns), by_row)
@@ -124,12 +125,12 @@ class Shrinkage:
         known = self._pooled(cells)
         rank = rank if self.by_row else jnp.minimum(rank, jnp.minimum(rows, columns))
         parameters = rank if self.by_row else rank * (rows + columns - rank)
-        strength = jnp.minimum(STRENGTH, divide(parameters, rows * columns - known))
+        strength = jnp.minimum(divide(CELLS_PER_PARAMETER * parameters, rows * columns - known), 1)
         if losses is None:
             return jnp.zeros((), H.dtype), Slopes(jnp.ones_like(strength), strength)
         L = jnp.maximum(self._pooled(losses) - self._pooled(self.least_loss), 0)
         M = self._pooled(MissingCells(self.observed, H, *self.lines).values(W))
-        reference = jnp.maximum(1 - divide(parameters, known), 0) ** 2 * self._pooled(self.baseline_loss)
+        reference = jnp.maximum(1 - divide(parameters, known), 0) ** 4 * self._pooled(self.baseline_loss)
         share = divide(L, L + reference, 1)
         slopes = Slopes(1 + strength * (1 - share) * divide(M, L + reference), strength * share)
         return (slopes.missing * M).sum(), slopes
@@ -153,8 +154,10 @@ class MissingCells(NamedTuple):
 
     def project_weights(self, onto: Factor) -> Factor:
         onto = onto * self.other.weight[None]
-        unseen = onto.sum(axis=1, keepdims=True) - self.observed.project_weights(onto)
-        return self.own.weight[None] * jnp.maximum(unseen, 0)
+        return self.own.weight[None] * (onto.sum(axis=1, keepdims=True) - self.observed.project_weights(onto))
+
+    def curvature(self) -> Factor:
+        return jnp.maximum(self.project_weights(self.G**2), 0)
 
     def squares(self, F: Factor, G: Factor) -> PerRow:
         G = G * root(self.other.weight)[None]
@@ -169,7 +172,7 @@ class MissingCells(NamedTuple):
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         pull = self.own.level[None] * self.project_weights(self.G * self.other.level[None])
-        return jnp.maximum(self.project(F, self.G, self.G), 0), pull, self.project_weights(self.G**2)
+        return jnp.maximum(self.project(F, self.G, self.G), 0), jnp.maximum(pull, 0), self.curvature()
 
 
 @dataclass(frozen=True)
@@ -204,17 +207,23 @@ class Shrunk(Partial):
         return self._mixed(self.observed.gradient_onto(F, basis), self.missing.gradient_onto(F, basis))
 
     def curvature(self, F: Factor) -> Factor:
-        return self._mixed(self.observed.curvature(F), self.missing.project_weights(self.G**2))
+        return self._mixed(self.observed.curvature(F), self.missing.curvature())
+
+    def curvature_onto(self, F: Factor, onto: Factor) -> Factor:
+        return self._mixed(self.observed.curvature_onto(F, onto), self.missing.project_weights(onto))
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         """Its values are those of the observed cells alone, which is what a residual is held against."""
         values, gradient, curvature = self.observed.survey(F)
         gradient = self._mixed(gradient, self.missing.gradient_onto(F, self.G))
-        return values, gradient, self._mixed(curvature, self.missing.project_weights(self.G**2))
+        return values, gradient, self._mixed(curvature, self.missing.curvature())
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
-        push, pull, curvature = map(self._mixed, self.observed.split(F), self.missing.split(F))
-        return push, pull, curvature
+        missing = self.missing.split(F)
+        push, pull, curvature = map(self._mixed, self.observed.split(F), missing)
+        # Under a divergence a quadratic term would make the update overshoot, unless it damps both parts.
+        damping = 0 if self.loss.squared else self._mixed(jnp.zeros_like(F), missing[0])
+        return push + damping, pull + damping, curvature
 
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         excess, size = self.observed.excess(F, change, self.observed.gradient(F))

@@ -86,14 +86,18 @@ class Partial:
         """The derivatives by the entries of the prediction, projected on `basis` in place of `G`."""
         return self.X.reduce(F, self.G, self._derivatives()._replace(onto=basis))[0]
 
-    def curvature(self, F: Factor) -> Factor:
-        """The Hessian's diagonal, made positive where the loss is flat or concave."""
+    def curvature_onto(self, F: Factor, onto: Factor) -> Factor:
+        """The second derivatives by the entries of the prediction, where positive, projected on `onto`."""
 
         def convex(x: Array, y: Array) -> Array:
             return jnp.nan_to_num(jnp.maximum(self.loss.second_derivative(x, y), 0), posinf=0)
 
-        (local,) = self.X.reduce(F, self.G, Sum(convex, self.G**2, self._degree(2)))
-        return jnp.maximum(local, FLATTEST * self._typical()[None] * self.X.project_weights(self.G**2))
+        return self.X.reduce(F, self.G, Sum(convex, onto, self._degree(2)))[0]
+
+    def curvature(self, F: Factor) -> Factor:
+        """The Hessian's diagonal, made positive where the loss is flat or concave."""
+        flattest = FLATTEST * self._typical()[None] * self.X.project_weights(self.G**2)
+        return jnp.maximum(self.curvature_onto(F, self.G**2), flattest)
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         """The values, the gradient, and the curvature by which stationarity is judged."""

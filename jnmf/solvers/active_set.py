@@ -84,16 +84,24 @@ def best_change(
     return lax.while_loop(lambda search: search.going & (search.count < 4 * rank), iterate, start).change
 
 
-def best_changes(simplex: bool, problems: Float[Array, "6 rank rows"], A: Array) -> Float[Array, "rank rows"]:
-    """`best_change` for each row, from its `b`, `slope`, `ridge`, `w`, `free` and factor of `A`, in that order."""
+def best_changes(simplex: bool, problems: Float[Array, "lines rank rows"], R: Array) -> Float[Array, "rank rows"]:
+    """`best_change` for each row, whose loss has the gradient `Rᵀ g` and the Hessian `Rᵀ B R`.
+
+    The lines of `problems` are `g`, `slope`, `ridge`, `w`, `free`, and then `B`: its rows, or only its diagonal.
+    """
 
     def one(problem: Array) -> Vector:
-        b, slope, ridge, w, free, scale = problem
-        return best_change(A * scale[0], b, slope, ridge, w, free > 0, simplex)
+        (g, slope, ridge, w, free), B = problem[:5], problem[5:]
+        if len(B) == 1:
+            A, b = root(B.T) * R, g / root(B[0])
+        else:
+            lower = jnp.linalg.cholesky(B)
+            A, b = dot("lj,lk->jk", lower, R), solve_triangular(lower, g, lower=True)
+        return best_change(A, b, slope, ridge, w, free > 0, simplex)
 
     # Rows go in step, each with factors of rank x rank, so few go at a time.
     count = problems.shape[-1]
-    size = min(count, max(tile_cells() // (64 * A.size), 2))
+    size = min(count, max(tile_cells() // (64 * R.size), 2))
     solve = jax.vmap(one, in_axes=-1, out_axes=-1)
     if size == count:
         return solve(problems)

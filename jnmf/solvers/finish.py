@@ -2,7 +2,7 @@
 
 Those work on `G Gᵀ`, which squares the condition number. Here each step is a Newton step in the basis of a QR
 factor of `G`, from true residuals. For an unweighted squared loss it is exact, and the next one only corrects
-its rounding. Otherwise the factor is the shape of each row's Hessian, whose size is learnt from step to step.
+its rounding. Where the rows' own Hessians would take too much room, they are taken to have that factor's shape.
 """
 
 import functools
@@ -22,6 +22,8 @@ from .active_set import best_changes
 MAX_RATIO = 10
 # A step shows less than is left to gain, so the steps go on to this share of the squared tolerance.
 AIM = 0.03
+# The most numbers that the rows' own Hessians may hold.
+HESSIAN_CELLS = 2**23
 
 
 def column_scales(half: Half) -> Array:
@@ -45,12 +47,13 @@ def independence(G: Factor) -> Array:
 
 
 class Point(NamedTuple):
-    """`F`, the loss there, the loss's gradient in the orthogonal basis, and the penalty's gradient."""
+    """`F`, the loss there, the loss's gradient in the orthogonal basis, the penalty's, and the loss's Hessian."""
 
     F: Factor
     loss: Array
     by_loss: Factor
     by_penalty: Factor
+    hessian: Array
 
 
 class Descent(NamedTuple):
@@ -78,15 +81,26 @@ def finish_rows(
         return dot("lk,kn->ln", R, F)
 
     exact = half.problem.loss.squared and not loss.X.weighted
-    expected: PerRow = jnp.ones_like(F[0]) if exact else divide(loss.size.mass, across(times_R(F) ** 2))
-    expected = jnp.where(expected > 0, expected, 1)
+    usual: PerRow = jnp.ones_like(F[0]) if exact else divide(loss.size.mass, across(times_R(F) ** 2))
+    usual = jnp.where(usual > 0, usual, 1)[None, None]
+    own_hessians = not exact and 1 < rank and rank**2 * max(loss.X.shape) <= HESSIAN_CELLS
+
+    def hessian(F: Factor) -> Array:
+        """Each row's, in the orthogonal basis: as a matrix, or else as its diagonal."""
+        if not own_hessians:
+            return jnp.broadcast_to(usual, (1, *F.shape))
+        products = (basis[:, None] * basis[None]).reshape(rank * rank, -1)
+        B, eye = loss.curvature_onto(F, products).reshape(rank, rank, -1), jnp.eye(rank, dtype=F.dtype)[..., None]
+        # A flat direction gets the least curvature that a Cholesky factor can keep.
+        return B + eye * 2 * rounding * (usual * rank + (B * eye).sum(axis=(0, 1), keepdims=True))
+
     solve = functools.partial(best_changes, half.feasible.axis is not None)
 
     def step(now: Descent) -> Descent:
         old, change, first = now.point, now.change, now.count == 0
         trial = half.feasible.enter(jnp.maximum(old.F + change, 0))
         model, values = half.model(trial), loss.values(trial)
-        new = Point(trial, pooled(values), loss.gradient_onto(trial, basis), model.gradient + jnp.zeros_like(F))
+        new = Point(trial, pooled(values), loss.gradient_onto(trial, basis), model.gradient + jnp.zeros_like(F), hessian(trial))
         wanted = pooled(tol**2 * loss.size.misfit(values) + rank * rounding**2 * loss.size.mass)
 
         # Values cancel long before gradients do, so they only catch a step that is far too long.
@@ -96,23 +110,24 @@ def finish_rows(
         no_higher = new.loss + penalty_rise <= old.loss + rank * rounding * pooled(loss.size.mass + jnp.abs(values))
         taken = (now.gain > AIM) & (first | (no_higher & (bent <= 2 * descent + AIM * wanted)))
 
-        length = pooled(expected * across(turned**2))
+        length = pooled(across(turned * (old.hessian * (turned[:, None] if own_hessians else turned[None])).sum(axis=0)))
         seen = divide(bent - pooled(across(model.diagonal * change**2)), length, 1)
-        seen = jnp.where(taken, seen, jnp.fmax(seen, 2 * now.stiffness))
+        # A row's own Hessian is right at the new point, whatever the last step met on its way.
+        seen = jnp.where(taken, 1 if own_hessians and half.separable else seen, jnp.fmax(seen, 2 * now.stiffness))
         stiffness = jnp.clip(seen, now.stiffness / MAX_RATIO, now.stiffness * MAX_RATIO)
         stiffness = jnp.where(first | (exact and not half.problem.penalties), 1, stiffness)
         # A step that was cut short by stiffness has more left to gain than it shows.
         gain = divide(length * now.stiffness * jnp.maximum(now.stiffness, 1), wanted)
         gain = jnp.where(taken & ~first, gain, now.gain)
 
-        point = jax.tree.map(lambda *both: jnp.where(taken, *both), new, old)
-        size, free = root(stiffness * expected[None]), half.feasible.mask(jnp.ones_like(F)) * (gain > AIM)
-        parts = point.by_loss / size, point.by_penalty, model.diagonal, point.F, free, size
-        change = loss.X.map_rows(solve, jnp.stack(jnp.broadcast_arrays(*parts)).astype(F.dtype), R)
+        point = jax.tree.map(lambda *both: jnp.where(taken.reshape((1,) * (both[0].ndim - 1) + (-1,)), *both), new, old)
+        free = half.feasible.mask(jnp.ones_like(F)) * (gain > AIM)
+        parts = point.by_loss, point.by_penalty, model.diagonal + jnp.zeros_like(F), point.F, free
+        change = loss.X.map_rows(solve, jnp.concatenate([jnp.stack(parts), stiffness[None] * point.hessian]), R)
         return Descent(point, change, stiffness, gain, now.count + 1)
 
     zeros, ones = jnp.zeros_like(F), jnp.ones_like(pooled(F[0]))
-    start = Descent(Point(F, ones, zeros, zeros), zeros, ones, ones * jnp.where(rows, jnp.inf, 0), jnp.int32(0))
+    start = Descent(Point(F, ones, zeros, zeros, jnp.zeros((rank if own_hessians else 1, *F.shape), F.dtype)), zeros, ones, ones * jnp.where(rows, jnp.inf, 0), jnp.int32(0))
     last = lax.while_loop(lambda now: ((now.gain > AIM).sum(dtype=F.dtype) > 0) & (now.count <= limit), step, start)
     return last.point.F, last.gain > 1
 
