@@ -145,7 +145,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.components_, self.n_components_, self.n_iter_ = H, rank, max(int(fit.steps), 1)
         self.reconstruction_err_ = np.sqrt(2 * max(float(fit.loss), 0))
         self.objective_, self.status_ = objective, fit.status
-        self._learnt = Learnt.of(W, objective)
+        self._learnt, self._typical = Learnt.of(W, objective), W.mean(axis=0)
         return W
 
     def partial_fit(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> "NMF":
@@ -175,7 +175,8 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         X = self._read(X, reset=False)
         with jax.enable_x64(X.dtype == np.float64):
-            return _worded_as_scikit_learn(transform_once, X, self.components_, self.objective_)
+            typical = getattr(self, "_typical", None)  # an estimator that 0.2 pickled has none
+            return _worded_as_scikit_learn(transform_once, X, self.components_, self.objective_, typical=typical)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -125,6 +125,7 @@ class Model:
             raise ValueError(
                 f"The model has {self.fit.H.shape[1]} features, but the data has {np.shape(table.X)[1]}."
             )
+        options.setdefault("typical", np.asarray(self.fit.W).mean(axis=0))
         W = transform_once(table.X, self.fit.H, self.objective if objective is None else objective, **options)
         return pd.DataFrame(W, table.samples, self.components)
 

@@ -12,6 +12,7 @@ import scipy.sparse
 import jnmf
 
 from ..io import Table
+from ..objectives.losses import KullbackLeibler
 
 LOSSES = {"frobenius": jnmf.frobenius, "kl": jnmf.kl, "itakura-saito": jnmf.itakura_saito}
 PARAMETRIC = {"huber": jnmf.huber, "beta": jnmf.beta_divergence}
@@ -111,6 +112,8 @@ def objective_builder(a: SimpleNamespace, X: Any, weights: Any) -> Any:
         raise ValueError(
             f"--loss must be frobenius, kl, itakura-saito, huber:DELTA or beta:BETA, not {a.loss!r}."
         )
+    # Under KL an l1 penalty only shrinks every coefficient alike.
+    sparsity = jnmf.log_sparsity if isinstance(loss.loss, KullbackLeibler) else jnmf.l1
     neighbours = None
     if a.lam is not None:
         points = X if scipy.sparse.issparse(X) else np.ma.masked_invalid(X)
@@ -121,7 +124,7 @@ def objective_builder(a: SimpleNamespace, X: Any, weights: Any) -> Any:
     def build(alpha: Any = None, beta: Any = None, lam: Any = None) -> Any:
         terms = [
             alpha is not None and jnmf.overlap(alpha, on="H"),
-            beta is not None and jnmf.l1(beta, on="W"),
+            beta is not None and sparsity(beta, on="W"),
             lam is not None and jnmf.graph(neighbours, lam, on="W"),
         ]
         return sum(filter(None, terms), loss)

@@ -85,7 +85,7 @@ class Blocks:
 
         def winners() -> tuple[list[Any], np.ndarray]:
             chosen = np.sort(np.argsort(tickets)[:size])
-            return [_stacked(kept)[chosen]], tickets[chosen]
+            return [stacked(kept)[chosen]], tickets[chosen]
 
         for block in self._all():
             filled: Any = (
@@ -145,13 +145,13 @@ class Blocks:
                 waiting.append(read_rows(piece, start, stop).copy())  # the source may use its buffer again
                 release(piece)
                 if not (room := room - (stop - start)):
-                    yield _stacked(waiting)
+                    yield stacked(waiting)
                     waiting, room = [], self.size
         if waiting:
-            yield _stacked(waiting)
+            yield stacked(waiting)
 
 
-def _stacked(pieces: list[Any]) -> Any:
+def stacked(pieces: list[Any]) -> Any:
     if len(pieces) == 1:
         return pieces[0]
     if any(map(scipy.sparse.issparse, pieces)):

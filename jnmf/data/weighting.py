@@ -39,6 +39,23 @@ class Weights(eqx.Module):
         """Whether a cell can have no weight while others of its row and its column have some."""
         return self.entries is not None or (self.rows is not None and len(self.rows) > 1)
 
+    def has_missing_cells(self) -> bool:
+        """For concrete weights. Sparse ones without a background count as having some."""
+        if isinstance(self.entries, SparseMatrix):
+            return self.background is None or not self.entries.to_scipy().data.all()
+        return self.can_miss_cells and (self.entries is None or not np.asarray(self.entries).all())
+
+    def times(self, rows: Any = None, columns: Any = None) -> "Weights":
+        """Multiplied by a number for each row, for each column, or both."""
+        groups = max(1 if part is None else len(part) for part in (self.rows, self.columns))
+
+        def scaled(own: Any, factors: Any) -> Any:
+            if factors is None:
+                return own
+            return factors[None].repeat(groups, axis=0) if own is None else own * factors[None]
+
+        return replace(self, rows=scaled(self.rows, rows), columns=scaled(self.columns, columns))
+
     def beside(self, split: Split | None) -> "Weights":
         """With `entries` where the rows of `X` are."""
         return (

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import check_entries
+from ..data import Weights, check_entries
 from ..data.checks import all_non_negative, as_real, is_traced, non_negative, numbered, whole_number
 from ..data.coverage import name_unobserved
 from ..data.shards import over_devices
@@ -180,7 +180,7 @@ def transform(
     tol = scalar(objective.loss.row_tol if tol is None else tol, "tol").astype(shapes.dtype)
     controls = Controls(None, tol, read_steps(ROW_LIMIT if max_steps is None else max_steps), valid)
     screen = is_traced(checked)
-    inputs = Inputs(stored, Objective(kept), (None, None))
+    inputs = Inputs(stored, _without_unseen_features(Objective(kept), H), (None, None))
     (W, solved), all_solved = _transform(inputs, H, typical, controls, screen and not allow_negative)
     if not (quiet or is_traced(all_solved) or all_solved):
         rows = numbered("row", np.flatnonzero(~np.asarray(solved))) if solved.is_fully_addressable else "rows"
@@ -190,6 +190,15 @@ def transform(
             stacklevel=2,
         )
     return (W, solved) if return_solved else W
+
+
+def _without_unseen_features(objective: Objective, H: Any) -> Objective:
+    """A feature that no component holds cannot be predicted. Under a barrier, it would drown the others."""
+    loss, H = objective.loss, H if is_traced(H) else np.asarray(H)
+    seen = (loss.floor * H.mean(axis=1, keepdims=True) < H).any(axis=0)
+    if not loss.barrier or (not is_traced(seen) and seen.all()):
+        return objective
+    return objective.with_weights((loss.weights or Weights()).times(columns=seen.astype(H.dtype)))
 
 
 @jax.jit(static_argnums=4)

@@ -11,7 +11,7 @@ from ..objectives.missing import Shrunk, Slopes
 from ..objectives.problem import Half, Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers import Solver
-from ..solvers.finish import column_scales, finish_rows, independence, with_exact_zeros
+from ..solvers.finish import finish_rows, independence, with_exact_zeros
 from ..solvers.rows import even_start, solve_rows
 
 # The solver's half-steps that a solve may take, and the Newton steps that may finish it.
@@ -39,7 +39,7 @@ def solve_W(
     Unless `warm`, it does not depend on the `W` there.
     """
     whole = problem.half(W_SIDE, pair)
-    scales = column_scales(whole)
+    scales = problem.feature_scales(whole.G)
     apart = independence(whole.G * scales)
     dependent = apart < DEPENDENT
     finishing = jnp.minimum(limit, FINISH_LIMIT)

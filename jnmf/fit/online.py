@@ -10,7 +10,8 @@ from jax import Array, lax
 from ..data import Factor, Stored
 from ..data.numerics import epsilon
 from ..objectives.feasible import Fixed
-from ..objectives.problem import Problem
+from ..objectives.partial import Size
+from ..objectives.problem import Half, Problem
 from ..objectives.scale import Order, Pin, pin_order
 from ..objectives.summary import Summary
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Shapes, SplitLoss
@@ -18,7 +19,9 @@ from ..solvers import Solver, default_solver
 from ..solvers.momentum import Momentum
 from ..solvers.rows import even_start, solve_rows
 from .arguments import read_fixed
+from .coefficients import ROW_LIMIT, solve_W
 from .starts import jumble
+from .stopping import Score
 
 # Half-steps on a summary, which cost little beside reading a block.
 SUMMARY_STEPS = 3
@@ -91,14 +94,28 @@ class Online(eqx.Module):
             H = self._positive(H, SMOOTHING) * (1 + JITTER * noise)
         return self._pinned(self._positive(H))[0]
 
+    def _improved(self, half: Half, W: Factor, limit: Any) -> Factor:
+        memory = self.solver.init(half, W)
+        return solve_rows(self.solver, half, W, memory, half.problem.loss.row_tol, limit, brief=True)[0]
+
+    @jax.jit
+    def row_losses(self, X: Stored, H: Factor, limit: Any) -> Array:
+        half = Problem.of(X, self.objective, (None, None), None).half(W_SIDE, (H, H))
+        return half.loss.values(self._improved(half, even_start(half), limit))
+
     @jax.jit
     def visit(self, X: Stored, count: Any, W: Factor, H: Factor, limit: Any) -> tuple[Factor, Tally]:
-        """Improve `W` for the first `count` rows. One whose coefficients are all zero starts afresh."""
+        """Improve `W` for the first `count` rows by `limit` half-steps, or with `None`, solve for it.
+
+        A row whose coefficients are all zero starts afresh.
+        """
         problem = Problem.of(X, self.objective, (None, None), None)
         half, real = problem.half(W_SIDE, (W, H)), jnp.arange(W.shape[1]) < count
         W = jnp.where(W.any(axis=0, keepdims=True), W, even_start(half))
-        memory = self.solver.init(half, W)
-        W = solve_rows(self.solver, half, W, memory, problem.loss.row_tol, limit, brief=True)[0]
+        if limit is None:
+            W, _ = solve_W(problem, self.solver, (W, H), problem.loss.row_tol, ROW_LIMIT, warm=True)
+        else:
+            W = self._improved(half, W, limit)
         W = W * real[None]
         loss, gain = (jnp.where(real, rows, 0).sum() for rows in half.survey(W))
         return W, Tally(Summary.of(problem, (W, H)), loss, half.penalty(W), gain)
@@ -132,10 +149,12 @@ class Online(eqx.Module):
         return self._pinned(self._positive(H))[0], momentum
 
     @jax.jit
-    def measure(self, tally: Tally, H: Factor) -> tuple[Array, Array]:
-        """The objective and the stationarity residual, from a tally of all the rows at this `H`."""
+    def measure(self, tally: Tally, H: Factor) -> Score:
+        """From a tally of all the rows at this `H`."""
         half = tally.summary.half(self.objective, self.fixed, self.order, H)
         residual = tally.gain + half.survey(H)[1].sum()
         own = sum(t.value((H, H)) for t in self.objective.penalties if W_SIDE not in t.sides)
-        kkt = jnp.sqrt(residual / half.loss.size.total().misfit(tally.loss))
-        return tally.loss + tally.penalty + own, jnp.where(residual == 0, 0, kkt)
+        size = half.loss.size
+        kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.total().misfit(tally.loss)))
+        misfit = Size(size.capped(len(H)).sum()).misfit(tally.loss) / 2
+        return Score(tally.loss + tally.penalty + own, tally.loss, kkt, misfit)

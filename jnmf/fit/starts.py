@@ -18,6 +18,8 @@ from ..solvers.rows import even_start
 OVERSAMPLING = 10
 # Power steps end when the leading singular values have settled, which a flat spectrum delays.
 SETTLED, MAX_POWER_STEPS = 1e-2, 8
+# The share of its size that an entry keeps where a start has no use for it.
+FAINT = 1e-3
 
 
 def _in_use(problem: Problem, rank: int) -> Any:
@@ -131,7 +133,17 @@ def random(problem: Problem, rank: int, key: Any) -> Pair:
     draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, (n + m,), X.dtype))(keys)
     scales = _line_scales(problem)
     W, H = draws[:, :n] / scales[0], problem.feasible[H_SIDE].mask(draws[:, n:] / scales[1])
-    size = root(divide(X.row_sums(jnp.abs).sum(), (W * X.project_weights(H)).sum(), 1))
+    mass = X.row_sums(jnp.abs)
+    size = root(divide(mass.sum(), (W * X.project_weights(H)).sum(), 1))
+    if problem.loss.takes_negative:
+        # Where much of the data is negative, no sample may have any use for a flat component. Each then starts
+        # as the positive part of one sample instead, and from coefficients too small to crowd out the others.
+        sums = X.row_sums(lambda x: x)
+        samples = jax.nn.one_hot((draws[:, :n] * (sums + mass > 0)[None]).argmax(axis=1), n, dtype=X.dtype)
+        parts = jnp.maximum(X.unweighted().T.project(samples), 0)
+        signed = sums.sum() < mass.sum() / 2
+        H *= jnp.where(signed, divide(parts, parts.max(axis=1, keepdims=True)) + FAINT, 1)
+        W *= jnp.where(signed, samples + FAINT, 1)
     return size * W, size * H
 
 
@@ -171,10 +183,10 @@ def named_start(problem: Problem, name: str, rank: int, key: Any, positive: bool
         if not (problem.loss.barrier or (positive and name != "nndsvd")):
             return W * used, H
         W, H = (_filled(F * scale) / scale for F, scale in zip((W, H), _line_scales(problem), strict=True))
-    seen = [size.mass[None] > 0 for size in problem.sizes]
+    seen = [X.row_sums(jnp.abs)[None] > 0 for X in (problem.X, problem.X.T)]
     return jnp.where(seen[W_SIDE] & used, W, 0), jnp.where(seen[H_SIDE], H, 0)
 
 
 def _filled(F: Factor) -> Factor:
     means = F.mean(axis=1, keepdims=True)
-    return jnp.maximum(F, jnp.where(means > 0, means, 1e-3 * means[0, 0]))
+    return jnp.maximum(F, jnp.where(means > 0, means, FAINT * means[0, 0]))

@@ -4,7 +4,6 @@ A few heavy rows or columns draw every component to themselves, and leave the re
 A non-convex penalty keeps whatever the first rough steps did. The easier problem has neither.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -36,18 +35,15 @@ def without_penalties(inputs: Inputs) -> Inputs:
 
 def evened_out(inputs: Inputs, rank: int, uneven: Array) -> Inputs:
     """If it is `uneven`, with weights that cap the heavy rows and columns."""
-    given, (n, m) = inputs.objective.loss.weights or Weights(), inputs.X.shape
-    caps = [jnp.ones((1, n), inputs.X.dtype), jnp.ones((1, m), inputs.X.dtype)]
+    given = inputs.objective.loss.weights or Weights()
+    caps = [jnp.ones(size, inputs.X.dtype) for size in inputs.X.shape]
 
     def weighted() -> Inputs:
-        rows, columns = (a if b is None else a * b for a, b in zip(caps, (given.rows, given.columns), strict=True))
-        if len(rows) != len(columns):
-            rows, columns = (jnp.broadcast_to(a, (max(len(rows), len(columns)), a.shape[1])) for a in (rows, columns))
-        return inputs._replace(objective=inputs.objective.with_weights(replace(given, rows=rows, columns=columns)))
+        return inputs._replace(objective=inputs.objective.with_weights(given.times(*caps)))
 
     # A heavy column makes some rows look heavy too, so the rows are judged again without it.
     for side in (W_SIDE, H_SIDE, W_SIDE):
         caps[side] = jnp.ones_like(caps[side])
         size = weighted().problem(None).sizes[side]
-        caps[side] = jnp.where(uneven, divide(size.capped(rank), size.mass, 1), 1)[None]
+        caps[side] = jnp.where(uneven, divide(size.capped(rank), size.mass, 1), 1)
     return weighted()

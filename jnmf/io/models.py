@@ -26,9 +26,9 @@ from ..fit import Fit, Status
 from ..fit.result import CHECKS
 from ..labelled import Model
 from ..objectives import custom, losses, penalties
-from ..objectives.terms import NAMES, Objective, Simplex
+from ..objectives.terms import NAMES, Loss, Objective, Simplex
 
-FORMAT = 1
+FORMAT = 2
 
 # For each class, the function that builds it and the arguments that it keeps as fields.
 TERMS: dict[type, tuple[Callable[..., Objective], tuple[str, ...]]] = {
@@ -40,6 +40,7 @@ TERMS: dict[type, tuple[Callable[..., Objective], tuple[str, ...]]] = {
     custom.CustomLoss: (custom.loss, ("weights",)),
     penalties.L1: (penalties.l1, ("strength",)),
     penalties.L2: (penalties.l2, ("strength",)),
+    penalties.LogSparsity: (penalties.log_sparsity, ("strength",)),
     penalties.Overlap: (penalties.overlap, ("strength",)),
     penalties.KLSparsity: (penalties.kl_sparsity, ("strength", "target")),
     penalties.Graph: (penalties.graph, ("adjacency", "strength")),
@@ -90,6 +91,8 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
         sides: Any = (term.side,) if isinstance(term, Simplex) else getattr(term, "sides", ())
         if len(sides) == 1:
             entry["on"] = NAMES[sides[0]]
+        if isinstance(term, Loss):
+            entry["missing"] = "shrink" if term.shrinks else "ignore"
         if term.is_custom:
             taken = term.name in (earlier.get("function") for earlier in terms)
             entry["function"] = f"{term.name} {len(terms)}" if taken else term.name
@@ -148,6 +151,9 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
         arguments = {name: fetch(value) for name, value in entry["arguments"].items()}
         if "on" in entry:
             arguments["on"] = entry["on"]
+        if "weights" in arguments:  # in format 1, every loss ignored the cells of weight zero
+            masked = arguments["weights"] is not None and arguments["weights"].has_missing_cells()
+            arguments["missing"] = entry.get("missing", "ignore" if masked else "shrink")
         if "function" in entry:
             arguments["fn"] = functions.get(entry["function"]) or _absent(entry["function"])
         terms += BUILDERS[entry["term"]](**arguments).terms

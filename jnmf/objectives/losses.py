@@ -13,9 +13,6 @@ from ..data.numerics import at_least, epsilon, quotient
 from .partial import Partial, Size, SplitPartial, Squares
 from .terms import Objective, SplitLoss
 
-# β-divergences add this share of each row's mean to data and prediction, to be finite at zero.
-BETA_FLOOR = 1e-9
-
 
 def scalar(value: Any, name: str) -> Any:
     number = non_negative(value, name)
@@ -124,11 +121,13 @@ def _growth(rate: Array, log: Array) -> Array:
 class BetaDivergence(Divergence):
     beta: Array
 
+    floor: ClassVar[float] = 1e-9  # to be finite at zero
+
     def data(self, X: Stored) -> Matrix:
         matrix = super().data(X)
         sums, counts = matrix.row_sums(lambda x: x), matrix.row_weights()
         overall = jnp.where(sums.sum() > 0, divide(sums.sum(), counts.sum()), 1)
-        return matrix.shifted(BETA_FLOOR * jnp.where(sums > 0, divide(sums, counts), overall))
+        return matrix.shifted(self.floor * jnp.where(sums > 0, divide(sums, counts), overall))
 
     def entry(self, x: Array, y: Array) -> Array:
         # One formula for every β, 0 and 1 included, scaled by the larger argument to stay in range.

@@ -69,6 +69,20 @@ class L2(Entrywise):
         return self.sides != (W_SIDE,) and self.strength.shape[-1:] in ((), (1,))
 
 
+class LogSparsity(OneSided):
+    """It is concave, so its tangent lies above it."""
+
+    linear: ClassVar[bool] = True
+    holds_scale: ClassVar[bool] = True
+    traps: ClassVar[bool] = True
+
+    def value(self, pair: Pair) -> Array:
+        return self.strength * jnp.log1p(self.factor(pair)).sum()
+
+    def model(self, pair: Pair, side: int) -> Model:
+        return Model(self.strength / (1 + pair[side]))
+
+
 class Overlap(OneSided):
     def _coupling(self, F: Factor) -> Array:
         return self.strength * (1 - jnp.eye(len(F), dtype=F.dtype))
@@ -144,7 +158,7 @@ class Graph(OneSided):
 
 
 def l1(strength: Any, on: str) -> Objective:
-    """`strength · Σ F` for the factor `on`, which makes entries exactly zero.
+    """`strength · Σ F` for the factor `on`, which under a squared loss makes entries exactly zero.
 
     `strength` may be an array that broadcasts to that factor.
     """
@@ -154,6 +168,15 @@ def l1(strength: Any, on: str) -> Objective:
 def l2(strength: Any, on: str) -> Objective:
     """`strength/2 · ‖F‖²` for the factor `on`. `strength` may broadcast to that factor."""
     return Objective((L2((side_of(on),), non_negative(strength, "strength")),))
+
+
+def log_sparsity(strength: Any, on: str = "W") -> Objective:
+    """`strength · Σ log(1 + F)`, which gives exact zeros under `kl`, where `l1` only shrinks.
+
+    On `W` and for counts, each component that a sample uses costs it about `strength` counts, so those that
+    would explain few are dropped.
+    """
+    return Objective((LogSparsity((side_of(on),), scalar(strength, "strength")),))
 
 
 def overlap(strength: Any, on: str) -> Objective:

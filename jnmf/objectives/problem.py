@@ -64,6 +64,17 @@ class Problem:
             loss = self.shrinkage.given(side, loss, self.slopes or self.shrinkage.at(pair, None)[1])
         return Half(self, side, G, loss)
 
+    def feature_scales(self, H: Factor) -> Array:
+        """How much an error in each feature counts: the root of the loss's typical curvature, up to a factor."""
+        scales = jnp.ones_like(H[0])
+        if not self.loss.squared:
+            typical = divide(H, H.sum(axis=1, keepdims=True)).mean(axis=0)
+            scales = self.loss.stiffness(typical + typical.mean())
+        if self.X.weighted:
+            weights = self.X.T.row_weights()
+            scales *= jnp.where(weights > 0, weights, weights.mean())
+        return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
+
     def pinned(self, pair: Pair) -> Pair:
         return pair if self.pin is None else self.pin.apply(pair)
 

@@ -97,6 +97,8 @@ class Loss(Term):
     takes_negative: ClassVar[bool] = False
     # Whether a prediction of zero can cost without bound.
     barrier: ClassVar[bool] = True
+    # The share of a row's mean that it adds to both data and prediction.
+    floor: ClassVar[float] = 0.0
 
     @abc.abstractmethod
     def entry(self, x: Array, y: Array) -> Array: ...

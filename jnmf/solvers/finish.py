@@ -26,18 +26,6 @@ AIM = 0.03
 HESSIAN_CELLS = 2**23
 
 
-def column_scales(half: Half) -> Array:
-    """The root of the loss's typical curvature in each column, up to a factor."""
-    X, G, scales = half.loss.X, half.G, jnp.ones_like(half.G[0])
-    if not half.problem.loss.squared:
-        typical = divide(G, G.sum(axis=1, keepdims=True)).mean(axis=0)
-        scales = half.problem.loss.stiffness(typical + typical.mean())
-    if X.weighted:
-        weights = X.T.row_weights()
-        scales *= jnp.where(weights > 0, weights, weights.mean())
-    return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
-
-
 def independence(G: Factor) -> Array:
     """The least eigenvalue of the live components' cosines: one if they are orthogonal, zero if dependent."""
     products = gram(G)

@@ -6,10 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..data import ShardedMatrix, Weights, as_weights, divide
-from ..data.checks import read_key
+from ..data.checks import is_traced, read_key
 from ..data.stored import as_matrix, values_of, with_values
 from ..data.weighting import is_sparse
 from ..objectives.losses import FROBENIUS
@@ -17,6 +18,8 @@ from ..objectives.terms import Objective
 
 # Each group of rows in a block hold-out costs one Gram matrix.
 MAX_GROUPS = 10
+# The shares of the row x column model that may be mixed into a prediction before it is scored.
+SMOOTHINGS = (0.0, 0.001, 0.01, 0.05, 0.2)
 
 
 def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None) -> tuple[Weights, Weights]:
@@ -71,6 +74,30 @@ def _hide_blocks(
 
 def heldout_error(X: Any, fit: Any, test: Any, objective: Objective = FROBENIUS) -> Array:
     """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts."""
+    return _mean_loss(X, fit.W, fit.H, test, objective)
+
+
+def _mean_loss(X: Any, W: Any, H: Any, test: Any, objective: Objective) -> Array:
     only = Objective((replace(objective.loss, weights=as_weights(test), shrinks=False),))
-    _, total, weight = only.evaluate(X, fit.W, fit.H)
+    _, total, weight = only.evaluate(X, W, H)
     return divide(total, weight, jnp.nan)
+
+
+def comparable_error(X: Any, fit: Any, test: Any, objective: Objective) -> Any:
+    """The held-out error by which fits are compared.
+
+    Under a divergence, a few hidden counts whose prediction is next to zero would outweigh all the others,
+    and favour the fit that is vaguest. So each prediction is mixed with the product of its own row and
+    column means, in whichever of the `SMOOTHINGS` suits it best.
+    """
+    if not objective.loss.barrier:
+        return heldout_error(X, fit, test, objective)
+    xp: Any = jnp if is_traced((X, fit, test, objective)) else np
+    W, H = xp.asarray(fit.W), xp.asarray(fit.H)
+    rows, columns = (W * H.mean(axis=1)[None]).sum(axis=1), (H * W.mean(axis=0)[:, None]).sum(axis=0)
+    # One average cell more in each row and column leaves none of them at zero.
+    mean = rows.mean()
+    rows, columns = rows + mean / len(columns), (columns + mean / len(rows)) / xp.where(mean > 0, mean, 1)
+    H = xp.concatenate([H, columns[None]])
+    mixed = (xp.column_stack([(1 - share) * W, share * rows]) for share in SMOOTHINGS)
+    return xp.stack([_mean_loss(X, W, H, test, objective) for W in mixed]).min()

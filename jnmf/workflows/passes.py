@@ -12,10 +12,10 @@ import numpy as np
 from ..data.blocks import Block, Blocks, Placer
 from ..files import replacing
 from ..fit import Fit
-from ..fit.coefficients import ROW_LIMIT
 from ..fit.online import Online, Tally
 from ..fit.result import CHECKS, status_of
 from ..fit.solve import ROUGH
+from ..fit.stopping import Score, Tolerance, is_settled
 from ..objectives.problem import ROUNDING
 from ..objectives.summary import Summary
 from ..objectives.terms import Objective
@@ -93,17 +93,19 @@ class Passes:
     bar: Any
 
     def run(self, place: Place, tol: float, limit: int) -> Fit:
+        tolerance = Tolerance.of(tol, self.online.objective.loss.tol)
         while True:
             place = self._read_all(place, solve=place.last and tol > 0)
-            value, kkt = jax.device_get(self.online.measure(place.tally, place.H))
+            score = jax.device_get(self.online.measure(place.tally, place.H))
             self.bar.set_postfix_str(
-                f"pass {place.passes + 1}, objective {value:.6g}, kkt {kkt:.1e} of {tol:.1e}"
+                f"pass {place.passes + 1}, objective {score.value:.6g}, kkt {score.kkt:.1e} of {tol:.1e}"
             )
-            history = np.where(place.passes <= CHECKS, value, place.history)
-            if not np.isfinite(value) or (place.last and (kkt <= tol or place.passes >= limit)):
-                return self._result(place._replace(history=history), value, kkt, tol)
-            last = kkt <= tol or place.passes + 1 >= limit
-            place = self._next(place, value > place.history[-1], last)._replace(history=history)
+            history = np.where(place.passes <= CHECKS, score.value, place.history)
+            settled = is_settled(score, history, 0, place.passes, tolerance)
+            if not np.isfinite(score.value) or (place.last and (settled or place.passes >= limit)):
+                return self._result(place._replace(history=history), score, settled)
+            last = settled or place.passes + 1 >= limit
+            place = self._next(place, score.value > place.history[-1], last)._replace(history=history)
             if self.store is not None:
                 self.store.save(place, self.W)
 
@@ -130,7 +132,7 @@ class Passes:
         """One block behind, so that the next is read while the device works."""
         pending: list[Any] = []
         size = self.blocks.size
-        limit = np.int32(ROW_LIMIT if solve else ROUND)
+        limit = None if solve else np.int32(ROUND)
         for start, rows in self.blocks(int(place.done)):
             block = self.place_block(rows, size, start, check=place.passes == 0)
             yield from pending
@@ -142,7 +144,7 @@ class Passes:
             pending = [(block, (W, tally))]
         yield from pending
 
-    def _result(self, place: Place, value: Any, kkt: Any, tol: float) -> Fit:
-        H, loss = np.array(place.H), np.maximum(place.tally.loss, 0)
-        status = status_of(self.W.T, H, place.tally.summary.mass.sum(), kkt <= tol, ~np.isfinite(value))
+    def _result(self, place: Place, score: Score, settled: Any) -> Fit:
+        H, loss, value, kkt = np.array(place.H), np.maximum(score.loss, 0), score.value, score.kkt
+        status = status_of(self.W.T, H, place.tally.summary.mass.sum(), settled, ~np.isfinite(value))
         return Fit(self.W, H, value, loss, kkt, np.int32(place.passes), status, place.history, state=None)  # type: ignore[arg-type]

@@ -11,8 +11,9 @@ from ..objectives.losses import FROBENIUS
 from ..objectives.terms import Objective
 from ..weights import heldout_error
 from ..weights import holdout as split
+from ..weights.holdouts import comparable_error
 from .members import objectives_by_rank, run_objectives
-from .stability import align
+from .stability import align, feature_scales
 from .sweeps import collect, failed, plan
 
 if TYPE_CHECKING:
@@ -78,7 +79,7 @@ def select_rank(
         for row, runs in zip(errors, by_rank, strict=True):
             if not failed(runs[start]):
                 row[start] = np.nan_to_num(
-                    heldout_error(design.X, runs[start], test, objective), nan=np.inf, posinf=np.inf
+                    comparable_error(design.X, runs[start], test, objective), nan=np.inf, posinf=np.inf
                 )
     medians = np.median(errors, axis=1)
     if not np.isfinite(medians).any():
@@ -91,7 +92,8 @@ def select_rank(
         # For normal scatter, a median's standard error is 1.86 median deviations over root n.
         standard_error = 1.86 * np.median(np.abs(gaps - gap[:, None]), axis=1) / np.sqrt(usable.sum())
     good = [[fit for fit in runs if not failed(fit)] for runs in by_rank]
-    stability = [align(runs).stability() if len(runs) > 1 else np.full(1, np.nan) for runs in good]
+    scales = feature_scales(design.X, objective, good[medians.argmin()][0].H)
+    stability = [align(runs, scales).stability() if len(runs) > 1 else np.full(1, np.nan) for runs in good]
     columns = {
         "rank": [m.rank for m in members[::restarts]],
         "heldout": np.where(np.isfinite(medians), medians, np.nan),

@@ -9,17 +9,20 @@ import numpy as np
 
 from ..data import Stored, Weights
 from ..data.checks import put, require_memory, whole_number
-from ..data.shards import split_of
+from ..data.shards import as_sharded, over_devices, split_of
 from ..data.stored import values_of, with_values
 from ..fit import Fit, factorize
 from ..objectives.losses import FROBENIUS, KullbackLeibler
-from ..objectives.terms import Objective
+from ..objectives.problem import Problem
+from ..objectives.terms import Objective, Shapes
 from .members import Vary, objectives_by_rank, run_objectives
 from .sweeps import collect, failed, plan
 
 # A run is dropped if its distance from the consensus is this many robust deviations above the
 # median one, and also this much above it.
 OUTLYING, NEGLIGIBLE = 3.0, 0.01
+# A consensus may be worse than the runs that it stands for by this share of its loss.
+SLACK = 1e-3
 # Where a zero costs without bound, a median is at least this share of the mean.
 MEAN_FLOOR = 0.25
 # The cophenetic coefficient is taken over at most this many evenly spaced samples.
@@ -46,10 +49,24 @@ def _unit(H: np.ndarray) -> np.ndarray:
     return H / np.where(lengths > 0, lengths, 1)
 
 
-def align(fits: list[Fit]) -> Alignment:
+def feature_scales(X: Stored, objective: Objective, H: np.ndarray) -> np.ndarray:
+    """How much each feature counts in the loss. Components are compared with their features scaled by this."""
+    X, loss = as_sharded(X), Objective((replace(objective.loss, shrinks=False),))
+    return np.asarray(_feature_scales(X, loss.fitted_to(Shapes.read(X, len(H))), H))
+
+
+@jax.jit
+def _feature_scales(X: Stored, loss: Objective, H: Any) -> Any:
+    def scales(X: Stored, loss: Objective, H: Any) -> tuple[None, Any]:
+        return None, Problem.of(X, loss, (None, None), None).feature_scales(H)
+
+    return over_devices(X, scales, X, loss, H)[1]
+
+
+def align(fits: list[Fit], scales: Any = 1) -> Alignment:
     from scipy.optimize import linear_sum_assignment
 
-    runs = _unit(np.stack([fit.H for fit in fits]))
+    runs = _unit(np.stack([fit.H * scales for fit in fits]))
     centre, order = runs[np.argmin([fit.value for fit in fits])], np.empty(0, int)
     for _ in range(10):
         previous, order = (
@@ -71,7 +88,8 @@ class Consensus:
         fit: The median components as `H`, with `W` fitted to them on all the data.
         stability: Each component's mean silhouette over the runs: 1 if they all find it, and near
             0 if they do not tell it from another.
-        spread: The root-mean-square distance of the kept runs from each component, at unit length.
+        spread: The root-mean-square distance of the kept runs from each component, at unit length in
+            the metric of the loss.
         runs: The fits that did not fail.
         kept: Which of those went into the medians.
     """
@@ -143,10 +161,11 @@ def consensus(
     """Fit from many random starts, match the components, drop outlying runs and take medians.
 
     `resample="rows"` gives each run a bootstrap sample of the rows, and `"counts"`, for KL, redraws
-    each entry from a Poisson distribution. The other arguments are those of `sweep`.
+    each entry from a Poisson distribution. The other arguments are those of `sweep`, so `init` names
+    the first start.
     """
     rank, restarts = whole_number(rank, "rank", 1), whole_number(restarts, "restarts", 2)
-    design, members = plan(X, [rank], None, restarts, key, memory, options | {"init": "random"})
+    design, members = plan(X, [rank], None, restarts, key, memory, {"init": "random"} | options)
     # With nothing fixed, but as a mask, the runs share their program with the last fit.
     design.options.setdefault("fixed", np.empty((0, design.X.shape[1])))
     by_rank = objectives_by_rank(objective, design, members)
@@ -164,32 +183,49 @@ def consensus(
         raise ValueError(
             f"A consensus needs two good runs, but they ended as {sorted({f.status.name for f in fits})}."
         )
-    aligned = align(runs)
+    scales = feature_scales(design.X, objective, min(runs, key=lambda run: run.value).H)
+    aligned = align(runs, scales)
     distances = 1 - (aligned.components * _unit(np.median(aligned.components, axis=0))).sum(axis=2).mean(
         axis=1
     )
     excess = distances - np.median(distances)
     kept = excess <= max(OUTLYING * 1.4826 * np.median(np.abs(excess)), NEGLIGIBLE)
+    central, numbers = distances.argmin(), np.arange(len(runs))
+
+    def fitted(kept: np.ndarray) -> Fit:
+        """`W` on all the data, for the medians of these runs."""
+        H = _medians(runs, aligned, kept, scales, objective)
+        known = design.options["fixed"]
+        known_W, known_H = known if isinstance(known, tuple) else (None, known)
+        if known_H is not None:
+            H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
+        last: dict[str, Any] = {"fixed": (known_W, H), "init": (runs[central].W[:, aligned.order[central]], H)}
+        return factorize(design.X, rank, objective, **design.options | last)
+
+    # Medians over different minima can fit worse than any of them. The runs are then narrowed down to those
+    # nearest the most central one. The values of resampled runs say nothing of the data, so that one is refitted.
+    worst = fitted(numbers == central).value if resample else max(runs[i].value for i in numbers[kept])
+    nearest = np.argsort(-(aligned.components * aligned.components[central]).sum(axis=(1, 2)), kind="stable")
+    while (fit := fitted(kept)).value > worst + SLACK * abs(fit.loss) and kept.sum() > 1:
+        kept = np.isin(numbers, nearest[: kept.sum() * 2 // 3])
+    spread = np.sqrt(((aligned.components[kept] - _unit(np.asarray(fit.H) * scales)) ** 2).sum(axis=2).mean(axis=0))
+    return Consensus(fit, aligned.stability(), spread, runs, kept)
+
+
+def _medians(
+    runs: list[Fit], aligned: Alignment, kept: np.ndarray, scales: np.ndarray, objective: Objective
+) -> np.ndarray:
     centre = np.median(aligned.components[kept], axis=0)
     if objective.loss.barrier:  # a rare feature can have a median of zero in every component
         centre = np.maximum(centre, MEAN_FLOOR * aligned.components[kept].mean(axis=0))
-    centre = _unit(centre)
-    spread = np.sqrt(((aligned.components[kept] - centre) ** 2).sum(axis=2).mean(axis=0))
-
+    centre = centre / scales
     # Each component gets the size that it has in the runs, which is one if that is pinned.
     order = 1 if 1 in objective.simplex_sides else 2
     sizes = np.array(
         [np.linalg.norm(run.H, order, axis=1)[o] for run, o in zip(runs, aligned.order, strict=True)]
     )
     lengths = np.linalg.norm(centre, order, axis=1)
-    H = centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
-    known = design.options.get("fixed")
-    known_W, known_H = known if isinstance(known, tuple) else (None, known)
-    if known_H is not None:
-        H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
-    last: dict[str, Any] = {"fixed": (known_W, H), "init": (runs[0].W[:, aligned.order[0]], H)}
-    fit = factorize(design.X, rank, objective, **design.options | last)
-    return Consensus(fit, aligned.stability(), spread, runs, kept)
+    return centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
 
 
 def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None:

@@ -1,6 +1,5 @@
 """Factorizing data that is larger than memory."""
 
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,12 @@ from ..data.blocks import Blocks, Placer
 from ..data.checks import is_traced, read_key, whole_number
 from ..fit import Fit
 from ..fit.arguments import check_objective, read_factor
-from ..fit.job import Job
 from ..fit.online import Online
 from ..objectives.losses import FROBENIUS, scalar
-from ..objectives.terms import H_SIDE, Objective, Shapes
+from ..objectives.terms import Objective, Shapes
 from .checkpoints import fingerprint
 from .passes import Passes, Place, Store
-
-# The sample has at least this many rows for each component.
-ROWS_PER_COMPONENT = 20
+from .sampling import ROWS_PER_COMPONENT, Sample
 
 
 def factorize_stream(
@@ -33,7 +29,7 @@ def factorize_stream(
     normalize: str | None = "auto",
     fixed: Any = None,
     tol: Any = None,
-    max_passes: int = 200,
+    max_passes: int = 2_000,
     start_steps: int | None = None,
     allow_negative: bool = False,
     checkpoint: Any = None,
@@ -41,8 +37,8 @@ def factorize_stream(
 ) -> Fit:
     """Factorize `X` a block of rows at a time. Memory holds a few blocks and the factors.
 
-    It starts from a fit to a sample of the rows. Each pass then improves `W` block by block, and `H`
-    from sums over the blocks. One more pass solves for `W`, or with `tol=0` only improves it. The
+    It starts from a fit to a sample of the rows and to those that the sample explains worst. Each pass then
+    improves `W` block by block, and `H` from sums over the blocks. One more pass solves for `W`, or with `tol=0` only improves it. The
     result's `steps` counts the others.
 
     Args:
@@ -92,33 +88,14 @@ def factorize_stream(
                 "fixed": fixed,
                 "max_steps": start_steps,
             }
-            H = _fit_sample(sample, blocks, place_block, rank, _on_a_share(objective, share), options)
+            drawn = Sample(sample, share, blocks, place_block)
+            H = drawn.components(rank, objective, options)
+            if tol > 0 and share < 1:
+                H = drawn.with_unusual_rows(online, H, objective, options)
+            del drawn
         else:
             H = read_factor(init, "init", (rank, blocks.features), blocks.dtype)
         place = Place.opening(online.opening(H, isinstance(init, str)), last=max_passes == 0)
     del sample
     with tqdm(unit=" rows", unit_scale=True, disable=None if progress is None else not progress) as bar:
         return Passes(blocks, place_block, online, W, store, bar).run(place, tol, max_passes)
-
-
-def _fit_sample(
-    sample: Any, blocks: Blocks, place_block: Placer, rank: int, objective: Objective, options: Any
-) -> Any:
-    try:
-        X = place_block(sample, sample.shape[0]).X
-    except ValueError:
-        for start, rows in blocks():  # to name the entry by its row in the data
-            place_block(rows, blocks.size, start)
-        raise
-    return Job.of(X, rank, objective, allow_negative=place_block.allow_negative, **options).components()
-
-
-def _on_a_share(objective: Objective, share: float) -> Objective:
-    """For a `share` of the rows, since penalties on `H` weigh against all of them."""
-    terms: Any = objective.terms
-    return Objective(
-        tuple(
-            replace(t, strength=t.strength * share) if getattr(t, "sides", ()) == (H_SIDE,) else t
-            for t in terms
-        )
-    )

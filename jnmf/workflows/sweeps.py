@@ -16,8 +16,8 @@ from ..data.stored import as_matrix
 from ..fit import Fit, Status, factorize
 from ..objectives.losses import FROBENIUS, frobenius
 from ..objectives.terms import Objective
-from ..weights import heldout_error
 from ..weights import holdout as split
+from ..weights.holdouts import comparable_error
 from .checkpoints import Checkpoint, fingerprint
 from .members import Design, Member, Vary, call_fit, objectives_by_rank, run_function, run_objectives
 
@@ -181,7 +181,7 @@ def sweep(
             np.nan if f.status in (Status.DIVERGED, Status.INVALID_INPUT) else float(measure(f)) for f in fits
         ]
 
-    errors = None if holdout is None else each(lambda f: heldout_error(X, f, test, objectives[0]))
+    errors = None if holdout is None else each(lambda f: comparable_error(X, f, test, objectives[0]))
     return Sweep(fits, design, members, errors, score and each(score), refit)
 
 
@@ -214,7 +214,7 @@ def plan(
     options = dict(options)
     first_init = options.pop("init", None)
     if not isinstance(first_init, str | None):
-        raise ValueError('In a sweep, init names the first start, such as "auto" or "random".')
+        raise ValueError('Among many fits, init names the first start, such as "auto" or "random".')
     budget = MEMORY_SHARE * memory_limit() if memory is None else memory
     design = Design(as_stored(X, densify), points, read_key(key), first_init, options, budget)
     return design, [Member(index, *place) for index, place in enumerate(places)]

@@ -12,8 +12,8 @@ from ..data import prepare
 from ..data.checks import non_negative, whole_number
 from ..fit import Fit, Implicit, factorize
 from ..objectives.terms import Objective
-from ..weights import heldout_error
 from ..weights import holdout as split
+from ..weights.holdouts import comparable_error
 
 # Adam on logarithms: a step changes each value by up to about 30%.
 LEARNING_RATE = 0.25
@@ -75,7 +75,7 @@ def tune(
         fit = factorize(
             X, rank, objective.with_weights(weights(objective)[0]), init=pair, adjoint=adjoint, **options
         )
-        return jnp.log(heldout_error(X, fit, test, first)), (fit.W, fit.H)
+        return jnp.log(comparable_error(X, fit, test, first)), (fit.W, fit.H)
 
     @jax.jit
     def step(logs: Any, state: Any, X: Any, test: Any, pair: Any) -> Any:

@@ -1,0 +1,77 @@
+"""Where a stream starts: at a fit to few of its rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..data import Weights
+from ..data.blocks import Blocks, Placer, stacked
+from ..fit.job import Job
+from ..fit.online import Online
+from ..objectives.terms import H_SIDE, Objective
+from ..solvers.rows import ROUND
+
+# The sample has at least this many rows for each component.
+ROWS_PER_COMPONENT = 20
+# A row is unusual if the sample's components leave it this many times the mean loss.
+UNUSUAL = 5
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`rows`, which are a random `share` of the `blocks`."""
+
+    rows: Any
+    share: float
+    blocks: Blocks
+    place_block: Placer
+
+    def components(self, rank: int, objective: Objective, options: dict[str, Any]) -> Any:
+        return self._job(self.rows, rank, objective, options).components()
+
+    def _job(self, rows: Any, rank: int, objective: Objective, options: dict[str, Any]) -> Job:
+        try:
+            X = self.place_block(rows, rows.shape[0]).X
+        except ValueError:
+            for start, block in self.blocks():  # to name the entry by its row in the data
+                self.place_block(block, self.blocks.size, start)
+            raise
+        # Penalties on H weigh against all the rows.
+        terms: Any = objective.terms
+        shared = (
+            replace(t, strength=t.strength * self.share) if getattr(t, "sides", ()) == (H_SIDE,) else t
+            for t in terms
+        )
+        return Job.of(X, rank, Objective(tuple(shared)), allow_negative=self.place_block.allow_negative, **options)
+
+    def with_unusual_rows(self, online: Online, H: Any, objective: Objective, options: dict[str, Any]) -> Any:
+        """`H`, or better components if rows that the sample missed deserve one of their own."""
+        opened = online.opening(H, True)
+        unusual = self._unusual_rows(online, opened, ROWS_PER_COMPONENT * len(H))
+        if not unusual.shape[0]:
+            return H
+        rows = stacked([self.rows, unusual])
+        # Counted as if they were sampled, they can win a component. Each candidate then shows its worth where
+        # they count as themselves.
+        candidates = H, self._job(rows, len(H), objective, options).components()
+        weights = np.where(np.arange(rows.shape[0]) < self.rows.shape[0], 1, self.share).astype(H.dtype)
+        weighted, fits = objective.with_weights(Weights(weights[None])), []
+        for candidate in candidates:
+            start = online.opening(candidate, True)
+            X = self.place_block(rows, rows.shape[0]).X
+            W, _ = online.visit(X, np.int32(rows.shape[0]), np.zeros((len(H), rows.shape[0]), H.dtype), start, np.int32(4 * ROUND))
+            fits.append(self._job(rows, len(H), weighted, options | {"init": (W.T, start)}).run())
+        return min(fits, key=lambda fit: float(fit.value)).H
+
+    def _unusual_rows(self, online: Online, H: Any, limit: int) -> Any:
+        """Read everything once, for up to `limit` rows that `H` explains far worse than the rest."""
+        kept, losses, total = self.rows[:0], np.empty(0), 0.0
+        for start, rows in self.blocks():
+            block = self.place_block(rows, self.blocks.size, start)
+            own = np.asarray(online.row_losses(block.X, H, np.int32(4 * ROUND)))[: block.length]
+            worst = np.sort(np.argsort(-own)[:limit])
+            kept, losses, total = stacked([kept, rows[worst]]), np.append(losses, own[worst]), total + own.sum()
+            worst = np.sort(np.argsort(-losses)[:limit])
+            kept, losses = kept[worst], losses[worst]
+        return kept[np.flatnonzero(losses > UNUSUAL * total / self.blocks.rows)]
