@@ -6,7 +6,17 @@ from .io.models import load, save
 from .labelled import Model, factorize_anndata
 from .objectives.custom import loss, penalty
 from .objectives.losses import beta_divergence, frobenius, huber, itakura_saito, kl
-from .objectives.penalties import graph, kl_sparsity, l1, l2, log_sparsity, overlap, pe_nmf, simplex, weighted_graph
+from .objectives.penalties import (
+    graph,
+    kl_sparsity,
+    l1,
+    l2,
+    log_sparsity,
+    overlap,
+    pe_nmf,
+    simplex,
+    weighted_graph,
+)
 from .objectives.terms import Objective
 from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
 from .workflows.error_graph import error_graph_nmf

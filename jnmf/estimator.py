@@ -176,7 +176,9 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         X = self._read(X, reset=False)
         with jax.enable_x64(X.dtype == np.float64):
             typical = getattr(self, "_typical", None)  # an estimator that 0.2 pickled has none
-            return _worded_as_scikit_learn(transform_once, X, self.components_, self.objective_, typical=typical)
+            return _worded_as_scikit_learn(
+                transform_once, X, self.components_, self.objective_, typical=typical
+            )
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)

@@ -155,7 +155,9 @@ def numbered(what: str, indices: Sequence[int] | np.ndarray, limit: int = 5) -> 
     """Such as "row 3" or "7 rows (1, 2, 3, 5, 8, ...)"."""
     if len(indices) == 1:
         return f"{what} {indices[0]}"
-    return f"{len(indices):,} {what}s ({', '.join(map(str, indices[:limit]))}{', ...' * (len(indices) > limit)})"
+    return (
+        f"{len(indices):,} {what}s ({', '.join(map(str, indices[:limit]))}{', ...' * (len(indices) > limit)})"
+    )
 
 
 def position(index: Sequence[Any]) -> str:

@@ -125,7 +125,10 @@ def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]
     tol = rule.adjoint.tol or (1e-5 if problem.loss.squared else 1e-4)
     size, solver = problem.sizes[W_SIDE], default_solver(objective)
     if rule.sides != SIDES:
-        pair = (solve_new_rows(problem, solver, pair, tol, rule.adjoint.max_steps, warm=True)[0], pair[H_SIDE])
+        pair = (
+            solve_new_rows(problem, solver, pair, tol, rule.adjoint.max_steps, warm=True)[0],
+            pair[H_SIDE],
+        )
         loss, gain = problem.near(pair).half(W_SIDE, pair).survey(pair[W_SIDE])
         return (
             pair,

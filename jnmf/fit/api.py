@@ -174,7 +174,9 @@ def transform(
     if typical is not None:
         typical = non_negative(typical, "typical").astype(shapes.dtype)
         if typical.shape != (len(H),):
-            raise ValueError(f"typical needs one coefficient for each of {len(H)} components, such as fit.W.mean(axis=0), but has shape {typical.shape}.")
+            raise ValueError(
+                f"typical needs one coefficient for each of {len(H)} components, such as fit.W.mean(axis=0), but has shape {typical.shape}."
+            )
     valid = objective.valid() & all_non_negative((H, typical))
     quiet = return_solved or is_traced(tol) or tol == 0
     tol = scalar(objective.loss.row_tol if tol is None else tol, "tol").astype(shapes.dtype)
@@ -206,11 +208,15 @@ def _transform(inputs: Inputs, H: Array, typical: Any, controls: Controls, scree
     return over_devices(inputs.X, functools.partial(_coefficients, screen), inputs, H, typical, controls)
 
 
-def _coefficients(screen: bool, inputs: Inputs, H: Array, typical: Any, controls: Controls) -> tuple[Any, Array]:
+def _coefficients(
+    screen: bool, inputs: Inputs, H: Array, typical: Any, controls: Controls
+) -> tuple[Any, Array]:
     inputs = inputs._replace(profile=Profile.of_components(H, typical))
     given, held, tol = constant((inputs, H, controls.tol))
     solver = default_solver(inputs.objective)
-    W, unsolved = solve_new_rows(given.problem(None), solver, (held, held), tol, controls.max_steps, warm=False)
+    W, unsolved = solve_new_rows(
+        given.problem(None), solver, (held, held), tol, controls.max_steps, warm=False
+    )
     (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
     X = inputs.problem(None).X
     sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x)

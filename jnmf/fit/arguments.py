@@ -32,7 +32,9 @@ def check_objective(objective: Any, allow_negative: bool) -> None:
         )
 
 
-def read_problem(X: Any, rank: int, objective: Any, allow_negative: bool, new_rows: bool = False) -> tuple[Stored, Objective, Shapes]:
+def read_problem(
+    X: Any, rank: int, objective: Any, allow_negative: bool, new_rows: bool = False
+) -> tuple[Stored, Objective, Shapes]:
     check_objective(objective, allow_negative)
     X = as_sharded(as_matrix(X, "X", sharded=True))
     shapes = Shapes.read(X, rank)

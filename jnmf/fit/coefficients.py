@@ -79,7 +79,9 @@ def solve_new_rows(
     def one_round(now: Round) -> Round:
         acts = warm | (now.count > 0)
         terms = tuple(replace(t, strength=t.strength * acts) if t.traps else t for t in problem.penalties)
-        W, unsolved = solve_W(replace(problem, penalties=terms, slopes=now.slopes), solver, (now.W, H), tol, limit, True)
+        W, unsolved = solve_W(
+            replace(problem, penalties=terms, slopes=now.slopes), solver, (now.W, H), tol, limit, True
+        )
         W, unsolved = jnp.where(now.moving[None], W, now.W), jnp.where(now.moving, unsolved, now.unsolved)
         slopes, moving = problem.near((W, H)).slopes, jnp.full(rows, traps & ~acts)
         if slopes is not None and now.slopes is not None:
@@ -90,5 +92,7 @@ def solve_new_rows(
     slopes = half.loss.slopes if isinstance(half.loss, Shrunk) else None
     every = jnp.ones(rows, bool)
     start = Round(pair[W_SIDE] if warm else even_start(half), every, slopes, every, jnp.int32(0))
-    last = lax.while_loop(lambda now: (now.moving.sum(dtype=H.dtype) > 0) & (now.count < ROUNDS), one_round, start)
+    last = lax.while_loop(
+        lambda now: (now.moving.sum(dtype=H.dtype) > 0) & (now.count < ROUNDS), one_round, start
+    )
     return last.W, last.unsolved

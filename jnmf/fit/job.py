@@ -5,7 +5,6 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -22,7 +21,7 @@ from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
 from .result import CHECKS, Fit, Status
 from .solve import Controls, Inputs, Plan
-from .warmup import WARM_UP_STEPS, evened_out, has_traps, is_uneven, without_penalties
+from .warmup import has_traps, is_uneven, warm_up, without_penalties
 
 
 class Job(eqx.Module):
@@ -86,7 +85,7 @@ class Job(eqx.Module):
         if self.plan.init is None or self.plan.unrolled is not None or not (is_traced(tol) or tol):
             return self
         plain = without_penalties(self.inputs)
-        uneven, traps = eagerly(_is_uneven, plain, self.plan.rank), has_traps(self.inputs.objective)
+        uneven, traps = eagerly(_is_uneven, plain), has_traps(self.inputs.objective)
         if not (is_traced(uneven) or uneven):
             if not (is_traced(traps) or traps):
                 return self
@@ -140,23 +139,18 @@ def _first_pair(job: Job) -> tuple[Array, Array]:
     return over_devices(job.inputs.X, start, job)
 
 
-@jax.jit(static_argnums=1)
-def _is_uneven(inputs: Inputs, rank: int) -> Array:
-    return over_devices(inputs.X, lambda inputs: (None, is_uneven(inputs, rank)), inputs)[1]
+@jax.jit
+def _is_uneven(inputs: Inputs) -> Array:
+    return over_devices(inputs.X, lambda inputs: (None, is_uneven(inputs)), inputs)[1]
 
 
 @jax.jit
 def _warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
-    """`uneven` is `None` if the data is known to be even. Where there is no need, it takes no steps."""
-
-    def warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
-        inputs = job.inputs if uneven is None else evened_out(job.inputs, job.plan.rank, uneven)
-        needed = (traps if uneven is None else traps | uneven) & (job.controls.tol > 0) & job.controls.valid
-        limit = needed * jnp.minimum(job.controls.max_steps, WARM_UP_STEPS)
-        W, H = solve.steps_alone(job.plan, inputs, job.controls._replace(max_steps=limit))
+    def start(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
+        W, H = warm_up(job.plan, job.inputs, job.controls, uneven, traps)
         return W.T, H
 
-    return over_devices(job.inputs.X, warm_up, job, uneven, traps)
+    return over_devices(job.inputs.X, start, job, uneven, traps)
 
 
 @jax.jit

@@ -191,7 +191,15 @@ def _stretch(
     current = (latest == steps) | ~first
     history = jnp.where(current & (checks >= steps), score.value, history)
     state = State(
-        walk, anchor, anchor_score.value, setbacks, steps, since, state.passed + steer, history, state.signature
+        walk,
+        anchor,
+        anchor_score.value,
+        setbacks,
+        steps,
+        since,
+        state.passed + steer,
+        history,
+        state.signature,
     )
     return run._replace(
         state=state,

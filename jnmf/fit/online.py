@@ -156,5 +156,5 @@ class Online(eqx.Module):
         own = sum(t.value((H, H)) for t in self.objective.penalties if W_SIDE not in t.sides)
         size = half.loss.size
         kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.total().misfit(tally.loss)))
-        misfit = Size(size.capped(len(H)).sum()).misfit(tally.loss) / 2
+        misfit = Size(size.capped().sum()).misfit(tally.loss) / 2
         return Score(tally.loss + tally.penalty + own, tally.loss, kkt, misfit)

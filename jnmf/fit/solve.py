@@ -109,7 +109,9 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
         run = advance(problem, plan.solver, run, tolerance, jnp.minimum(end, pause))
         steps, (_, H) = run.state.steps, run.best
         solving = controls.finish & (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
-        W, _ = solve_W(problem.near(run.best), default_solver(objective), run.best, row_tol, solving * ROW_LIMIT, warm)
+        W, _ = solve_W(
+            problem.near(run.best), default_solver(objective), run.best, row_tol, solving * ROW_LIMIT, warm
+        )
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
         # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
@@ -117,7 +119,11 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
         # It may be worse within the tolerance, but never worse than the start.
         highest = jnp.minimum(run.score.value + tol**2 * jnp.abs(run.score.loss), run.opening)
         best = choose(solving, (W, H), run.best)
-        return run._replace(best=best, highest=highest, must_settle=last_word, offered=solving), steps, tries + 1
+        return (
+            run._replace(best=best, highest=highest, must_settle=last_word, offered=solving),
+            steps,
+            tries + 1,
+        )
 
     start = (run, jnp.int32(-1), jnp.int32(0))
     return lax.while_loop(lambda carry: carry[0].offered, attempt, start)[0]
@@ -148,11 +154,3 @@ def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
     recount = plan.unrolled is not None
     rough = problem.noise(run.score.loss) > ROUGH * run.score.loss
     return report(problem, run, controls, recount), rough & (not recount)
-
-
-def steps_alone(plan: Plan, inputs: Inputs, controls: Controls) -> Pair:
-    """The pair that a fit settles at, without the work that ends one."""
-    problem = inputs.problem(plan.order)
-    run = resume(initial_state(problem, plan, inputs, controls.start))
-    tolerance = Tolerance.of(controls.tol, problem.loss.tol)
-    return advance(problem, plan.solver, run, tolerance, controls.max_steps).best

@@ -39,7 +39,11 @@ def _line_scales(problem: Problem) -> tuple[Any, Any]:
     rows = X.project_weights(divide(1, columns)[None])[0]
     weights = [jnp.where(w > 0, divide(w, w.max()), 1)[None] for w in (rows, columns)]
     # Weighing a squared error by w is scaling the data by its root, and a KL divergence by w itself.
-    return (weights[0], weights[1]) if isinstance(problem.loss, KullbackLeibler) else (root(weights[0]), root(weights[1]))
+    return (
+        (weights[0], weights[1])
+        if isinstance(problem.loss, KullbackLeibler)
+        else (root(weights[0]), root(weights[1]))
+    )
 
 
 def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
@@ -55,10 +59,14 @@ def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     size = root(values)
     # A component that the SVD has no use for gets a direction, from which it can come to life.
     spare = size[0, 0] / V.shape[1] ** 0.5 * jumble(V.shape, V.dtype) ** 2
-    return size * balance * u / scales[0], jnp.where(size * balance > 0, divide(size, balance) * v, spare) / scales[1]
+    return size * balance * u / scales[0], jnp.where(
+        size * balance > 0, divide(size, balance) * v, spare
+    ) / scales[1]
 
 
-def leading_svd(X: Matrix, rank: int, used: Any, scales: tuple[Any, Any] = (1, 1)) -> tuple[Factor, Array, Factor]:
+def leading_svd(
+    X: Matrix, rank: int, used: Any, scales: tuple[Any, Any] = (1, 1)
+) -> tuple[Factor, Array, Factor]:
     """A randomised SVD from products alone, of `X` with its rows and columns multiplied by `scales`.
 
     Vectors are rows, and those past the rank of `X` are zero. The first `used` of them are what a call with

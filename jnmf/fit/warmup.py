@@ -4,23 +4,29 @@ A few heavy rows or columns draw every component to themselves, and leave the re
 A non-convex penalty keeps whatever the first rough steps did. The easier problem has neither.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from ..data import Weights, divide
-from ..objectives.terms import H_SIDE, W_SIDE, Objective, Penalty, acting
-from .solve import Inputs
+from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair, Penalty, acting
+from .loop import advance, begin, resume
+from .solve import Controls, Inputs, Plan, first_pair
+from .stopping import Tolerance
 
 # Data is uneven if capping its heavy rows, or its heavy columns, leaves less than this share of its mass.
 EVEN = 0.5
-# The most steps that a warm-up takes.
+# The caps are raised by these factors in turn. By the last, heavy lines are fitted nearly as closely as they
+# will be in the end, but steps still make headway.
+RELIEFS = (1, 10, 100, 1000)
+# The most steps that each stage takes.
 WARM_UP_STEPS = 2_000
 
 
-def is_uneven(inputs: Inputs, rank: int) -> Array:
-    rows, columns = (size.capped(rank).sum() < EVEN * size.mass.sum() for size in inputs.problem(None).sizes)
+def is_uneven(inputs: Inputs) -> Array:
+    rows, columns = (size.capped().sum() < EVEN * size.mass.sum() for size in inputs.problem(None).sizes)
     return rows | columns
 
 
@@ -33,17 +39,43 @@ def without_penalties(inputs: Inputs) -> Inputs:
     return inputs._replace(objective=Objective(terms))
 
 
-def evened_out(inputs: Inputs, rank: int, uneven: Array) -> Inputs:
-    """If it is `uneven`, with weights that cap the heavy rows and columns."""
+def _weighted(inputs: Inputs, weights: Sequence[Array]) -> Inputs:
     given = inputs.objective.loss.weights or Weights()
-    caps = [jnp.ones(size, inputs.X.dtype) for size in inputs.X.shape]
+    return inputs._replace(objective=inputs.objective.with_weights(given.times(*weights)))
 
-    def weighted() -> Inputs:
-        return inputs._replace(objective=inputs.objective.with_weights(given.times(*caps)))
 
+def _capping_weights(inputs: Inputs) -> list[Array]:
+    weights = [jnp.ones(size, inputs.X.dtype) for size in inputs.X.shape]
     # A heavy column makes some rows look heavy too, so the rows are judged again without it.
     for side in (W_SIDE, H_SIDE, W_SIDE):
-        caps[side] = jnp.ones_like(caps[side])
-        size = weighted().problem(None).sizes[side]
-        caps[side] = jnp.where(uneven, divide(size.capped(rank), size.mass, 1), 1)
-    return weighted()
+        weights[side] = jnp.ones_like(weights[side])
+        size = _weighted(inputs, weights).problem(None).sizes[side]
+        weights[side] = divide(size.capped(), size.mass, 1)
+    return weights
+
+
+def warm_up(plan: Plan, inputs: Inputs, controls: Controls, uneven: Array | None, traps: Array) -> Pair:
+    """The named start, fitted to `inputs` that have no penalties. Where there is no need, it takes no steps.
+
+    `uneven` is `None` if the data is known to be even.
+    """
+    limit = jnp.minimum(controls.max_steps, WARM_UP_STEPS) * ((controls.tol > 0) & controls.valid)
+
+    def settle(inputs: Inputs, pair: Pair, needed: Array) -> Pair:
+        problem = inputs.problem(plan.order)
+        run, tolerance = (
+            resume(begin(problem, plan.solver, pair, None)),
+            Tolerance.of(controls.tol, problem.loss.tol),
+        )
+        return advance(problem, plan.solver, run, tolerance, limit * needed).best
+
+    if uneven is None:
+        return settle(inputs, first_pair(inputs.problem(plan.order), plan, controls.start), traps)
+    caps = [jnp.where(uneven & (limit > 0), cap, 1) for cap in _capping_weights(inputs)]
+
+    def stage(pair: Pair, relief: Array) -> tuple[Pair, None]:
+        weights = [jnp.minimum(cap * relief, 1) for cap in caps]
+        return settle(_weighted(inputs, weights), pair, uneven | (traps & (relief == 1))), None
+
+    start = first_pair(_weighted(inputs, caps).problem(plan.order), plan, controls.start)
+    return lax.scan(stage, start, jnp.array(RELIEFS, inputs.X.dtype))[0]

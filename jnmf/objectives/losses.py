@@ -237,7 +237,9 @@ def beta_divergence(beta: Any, weights: Any = None, *, missing: str = "shrink") 
     named = {0.0: itakura_saito, 1.0: kl, 2.0: frobenius}
     if not is_traced(beta) and float(beta) in named:
         return named[float(beta)](weights, missing=missing)
-    return Objective((BetaDivergence(as_weights(weights), beta.astype(float_type(beta.dtype)), shrinks=shrinks(missing)),))
+    return Objective(
+        (BetaDivergence(as_weights(weights), beta.astype(float_type(beta.dtype)), shrinks=shrinks(missing)),)
+    )
 
 
 def huber(delta: Any, weights: Any = None, *, missing: str = "shrink") -> Objective:

@@ -96,7 +96,9 @@ class Shrinkage:
 
         # ω is what the observed cells of that row and column weigh, times the loss's curvature there.
         importance = divide(sizes, typical)[None] ** 2
-        row_weights = divide(X.project_weights(importance), observed.project_weights(importance * column_weights[None]))[0]
+        row_weights = divide(
+            X.project_weights(importance), observed.project_weights(importance * column_weights[None])
+        )[0]
         columns = (column_weights > 0).sum(dtype=X.dtype)
         row_weights *= cells < columns
         if not loss.squared:
@@ -106,7 +108,14 @@ class Shrinkage:
             column_weights *= loss.stiffness(between)
         own = X.reduce(rows[None], profile.level[None], loss.entries)[0] - size.least
         lines = Lines(rows, row_weights), Lines(profile.level, column_weights)
-        return cls(observed, lines, jnp.maximum(own, CLOSEST * size.mass), size.least + jnp.zeros_like(own), (cells, columns), by_row)
+        return cls(
+            observed,
+            lines,
+            jnp.maximum(own, CLOSEST * size.mass),
+            size.least + jnp.zeros_like(own),
+            (cells, columns),
+            by_row,
+        )
 
     def _pooled(self, per_row: Array) -> Array:
         return per_row if self.by_row else per_row.sum(keepdims=True)
@@ -162,7 +171,9 @@ class MissingCells(NamedTuple):
     def squares(self, F: Factor, G: Factor) -> PerRow:
         G = G * root(self.other.weight)[None]
         (seen,) = self.observed.reduce(F, G, Sum(lambda x, y: y * y, None, 2))
-        return self.own.weight * jnp.maximum(across(F * dot("kl,ln->kn", self.observed.T.gram(G), F)) - seen, 0)
+        return self.own.weight * jnp.maximum(
+            across(F * dot("kl,ln->kn", self.observed.T.gram(G), F)) - seen, 0
+        )
 
     def values(self, F: Factor) -> PerRow:
         return self.squares(*self._less_baseline(F)) / 2
@@ -192,9 +203,16 @@ class Shrunk(Partial):
 
     def cut(self, rows: Rows) -> Self:
         observed = self.observed.cut(rows)
-        missing = self.missing._replace(observed=self.missing.observed.cut(rows), own=rows.of(self.missing.own))
+        missing = self.missing._replace(
+            observed=self.missing.observed.cut(rows), own=rows.of(self.missing.own)
+        )
         return replace(
-            self, X=observed.X, size=observed.size, observed=observed, missing=missing, slopes=rows.of(self.slopes)
+            self,
+            X=observed.X,
+            size=observed.size,
+            observed=observed,
+            missing=missing,
+            slopes=rows.of(self.slopes),
         )
 
     def values(self, F: Factor) -> PerRow:

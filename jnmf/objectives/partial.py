@@ -21,8 +21,8 @@ EXACT = 1e-6
 FLATTEST = 0.1
 # A step is short if it bends the loss by less than this many rounding errors.
 SHORT = 100
-# No row of even data holds more than one part in this many per component, or this many mean rows.
-PARTS_PER_COMPONENT, MEAN_ROWS = 4, 3
+# No row of even data holds more than one part in this many or, if there are few, this many mean rows.
+PARTS, MEAN_ROWS = 32, 3
 
 
 class Size(NamedTuple):
@@ -38,9 +38,9 @@ class Size(NamedTuple):
         """What a stationarity residual is measured against."""
         return jnp.maximum(2 * (loss - self.least), EXACT * self.mass)
 
-    def capped(self, rank: int) -> PerRow:
+    def capped(self) -> PerRow:
         """The masses, with the few that dominate cut down to an ordinary share of the new total."""
-        parts = jnp.clip((self.mass > 0).sum(dtype=self.mass.dtype) / MEAN_ROWS, 1, PARTS_PER_COMPONENT * rank)
+        parts = jnp.clip((self.mass > 0).sum(dtype=self.mass.dtype) / MEAN_ROWS, 1, PARTS)
 
         def lower(_: Array, cap: Array) -> Array:
             over = self.mass > cap
@@ -48,6 +48,16 @@ class Size(NamedTuple):
             return jnp.minimum(cap, divide(jnp.where(over, 0, self.mass).sum(), room, cap))
 
         return jnp.minimum(self.mass, lax.fori_loop(0, 8, lower, self.mass.sum()))
+
+
+def above_tangent(by_values: Array, by_gradients: Array, size: Array) -> tuple[Array, Array]:
+    """How far a step ends above its tangent, from two estimates; and the size of the terms that were rounded.
+
+    Values cancel long before gradients do, and a step that short is as good as quadratic.
+    """
+    short = jnp.abs(by_values) < SHORT * epsilon(size) * size
+    rounded = jnp.where(short, root(jnp.abs(by_gradients)) * root(size), size)
+    return jnp.where(short, by_gradients, by_values), rounded
 
 
 @dataclass(frozen=True)
@@ -111,11 +121,11 @@ class Partial:
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         """How far the loss at `F + change` lies above its tangent, and the size of the terms."""
         before, (after, steeper) = self.values(F), self._values_and_gradient(F + change)
-        excess, size = (after - before - across(gradient * change), jnp.abs(before) + self.size.mass)
-        # Values cancel long before gradients do, and a step that short is as good as quadratic.
-        short = jnp.abs(excess) < SHORT * epsilon(F) * size
-        bent = across((steeper - gradient) * change) / 2
-        return jnp.where(short, bent, excess), jnp.where(short, root(jnp.abs(bent)) * root(size), size)
+        return above_tangent(
+            after - before - across(gradient * change),
+            across((steeper - gradient) * change) / 2,
+            jnp.abs(before) + self.size.mass,
+        )
 
     def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
         return self.X.reduce(F, self.G, self.loss.entries, self._derivatives())

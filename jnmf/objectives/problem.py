@@ -36,12 +36,19 @@ class Problem:
     sizes: tuple[Size, Size]
     feasible: tuple[Feasible, Feasible]
     pin: Pin | None
+    # The data's mass without what a few dominant rows or columns add, by which small errors are judged.
+    ordinary_mass: Array
     shrinkage: Shrinkage | None = None
     slopes: Slopes | None = None
 
     @classmethod
     def of(
-        cls, X: Stored, objective: Objective, fixed: tuple[Fixed | None, Fixed | None], order: Order, profile: Profile | None = None
+        cls,
+        X: Stored,
+        objective: Objective,
+        fixed: tuple[Fixed | None, Fixed | None],
+        order: Order,
+        profile: Profile | None = None,
     ) -> "Problem":
         """New rows, which stand alone, come with the `profile` of a typical one."""
         loss, axes = objective.loss, simplex_axes(objective)
@@ -49,7 +56,17 @@ class Problem:
         feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
         pin = None if order is None else Pin.of(order, fixed, objective.penalties)
         sizes = loss.size(matrix), loss.size(matrix.T)
-        return cls(matrix, loss, objective.penalties, sizes, feasible, pin, loss.shrinkage(matrix, sizes[W_SIDE], profile))
+        ordinary = jnp.minimum(*(size.capped().sum() for size in sizes))
+        return cls(
+            matrix,
+            loss,
+            objective.penalties,
+            sizes,
+            feasible,
+            pin,
+            ordinary,
+            loss.shrinkage(matrix, sizes[W_SIDE], profile),
+        )
 
     def near(self, pair: Pair) -> "Problem":
         """With the observed and the missing cells weighed as they are at `pair`."""
@@ -94,7 +111,7 @@ class Problem:
         """Differences in a value from `measure` below this mean nothing."""
         share, mass = ROUNDING * epsilon(value), self.sizes[W_SIDE].mass.sum()
         if self.loss.squared and not self.X.skips_zeros:  # each residual is rounded, and not its terms
-            mass = root(mass) * (root(jnp.abs(value)) + share * root(mass))
+            mass = root(self.ordinary_mass) * root(jnp.abs(value)) + share * mass
         if self.slopes is not None:
             mass += (self.slopes.missing * self.sizes[W_SIDE].mass).sum()
         return share * (mass + jnp.abs(value))
@@ -115,9 +132,7 @@ class Problem:
         loss, residual = self.total_loss(pair) if from_products else values.sum(), of_W.sum() + of_H.sum()
         size = self.sizes[W_SIDE].total()
         kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.misfit(loss)))
-        # What counts as an exact fit is a share of the data, of which a dominant line must not be most.
-        ordinary = jnp.minimum(*(side.capped(len(pair[0])).sum() for side in self.sizes))
-        return self.value(pair, loss), loss, kkt, size._replace(mass=ordinary).misfit(loss) / 2
+        return self.value(pair, loss), loss, kkt, size._replace(mass=self.ordinary_mass).misfit(loss) / 2
 
 
 @dataclass(frozen=True)
@@ -153,7 +168,9 @@ class Half:
     def curved(self) -> Any:
         """Whether the penalty is more than linear in `F`."""
         curved = acting(term for term in self._terms(self.side) if not term.linear)
-        return (curved if self._pin is None else curved | (self._pin.components & acting(self.problem.penalties))).any()
+        return (
+            curved if self._pin is None else curved | (self._pin.components & acting(self.problem.penalties))
+        ).any()
 
     @property
     def separable(self) -> bool:

@@ -29,7 +29,9 @@ class Pin(eqx.Module):
     order: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, order: Order, fixed: tuple[Fixed | None, Fixed | None], penalties: tuple[Penalty, ...]) -> "Pin":
+    def of(
+        cls, order: Order, fixed: tuple[Fixed | None, Fixed | None], penalties: tuple[Penalty, ...]
+    ) -> "Pin":
         free: Any = ~_held(penalties) if order == "unless held" else True
         for part in fixed:
             if part is not None:

@@ -34,7 +34,13 @@ class Search(NamedTuple):
 
 
 def best_change(
-    A: Float[Array, "rank rank"], b: Vector, slope: Vector, ridge: Vector, w: Vector, free: Mask, simplex: bool
+    A: Float[Array, "rank rank"],
+    b: Vector,
+    slope: Vector,
+    ridge: Vector,
+    w: Vector,
+    free: Mask,
+    simplex: bool,
 ) -> Vector:
     """The `Δ` that minimises `½‖AΔ + b‖² + slopeᵀΔ + ½ ridgeᵀΔ²` with `w + Δ ≥ 0`, by Lawson and Hanson's method.
 
@@ -51,7 +57,10 @@ def best_change(
         top = jnp.column_stack([jnp.where(support[None], A, 0), b + dot("lk,k->l", A, dropped)])
         bottom = jnp.pad(jnp.diag(jnp.where(support, damping, 1)), ((0, 0), (0, 1)))
         factor = jnp.linalg.qr(jnp.concatenate([top, bottom]), mode="r")[:rank]
-        R, forces = factor[:, :rank], jnp.where(support[:, None], jnp.column_stack([slope, jnp.ones_like(w)]), 0)
+        R, forces = (
+            factor[:, :rank],
+            jnp.where(support[:, None], jnp.column_stack([slope, jnp.ones_like(w)]), 0),
+        )
         by_slope, by_sum = solve_triangular(R, forces, trans="T").T
         target = factor[:, rank] + by_slope
         multiplier = divide(dropped.sum() - (by_sum * target).sum(), (by_sum * by_sum).sum()) * simplex
@@ -84,7 +93,9 @@ def best_change(
     return lax.while_loop(lambda search: search.going & (search.count < 4 * rank), iterate, start).change
 
 
-def best_changes(simplex: bool, problems: Float[Array, "lines rank rows"], R: Array) -> Float[Array, "rank rows"]:
+def best_changes(
+    simplex: bool, problems: Float[Array, "lines rank rows"], R: Array
+) -> Float[Array, "rank rows"]:
     """`best_change` for each row, whose loss has the gradient `Rᵀ g` and the Hessian `Rᵀ B R`.
 
     The lines of `problems` are `g`, `slope`, `ridge`, `w`, `free`, and then `B`: its rows, or only its diagonal.

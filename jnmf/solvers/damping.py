@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from ..data import Factor, divide
 from ..data.numerics import epsilon
+from ..objectives.partial import above_tangent
 from ..objectives.problem import ROUNDING, Half, bend, positive
 from ..objectives.terms import Model
 from .base import Move
@@ -43,8 +44,12 @@ def damped(
     move, extra = propose(model.plus(Model(0.0, damping * F, damping)))
     change, before = move.F - F, half.penalty(F)
     linear = model.gradient * change
-    excess = half.penalty(move.F) - before - linear.sum() - bend(model, change).sum() / 2
-    noise = ROUNDING * epsilon(F) * (jnp.abs(before) + jnp.abs(model.gradient * F).sum())
+    excess, size = above_tangent(
+        half.penalty(move.F) - before - linear.sum(),
+        ((half.model(move.F).gradient - model.gradient) * change).sum() / 2,
+        jnp.abs(before) + jnp.abs(model.gradient * F).sum(),
+    )
+    excess, noise = excess - bend(model, change).sum() / 2, ROUNDING * epsilon(F) * size
     least = positive(divide(half.loss.size.mass.sum(), (F * F).sum()))
     held, damping = adapt(damping, excess, noise, (change * change).sum(), least)
     taken = Move(jnp.where(held, move.F, F), jnp.where(held, move.slope, 0), move.gain)

@@ -78,7 +78,10 @@ def finish_rows(
         if not own_hessians:
             return jnp.broadcast_to(usual, (1, *F.shape))
         products = (basis[:, None] * basis[None]).reshape(rank * rank, -1)
-        B, eye = loss.curvature_onto(F, products).reshape(rank, rank, -1), jnp.eye(rank, dtype=F.dtype)[..., None]
+        B, eye = (
+            loss.curvature_onto(F, products).reshape(rank, rank, -1),
+            jnp.eye(rank, dtype=F.dtype)[..., None],
+        )
         # A flat direction gets the least curvature that a Cholesky factor can keep.
         return B + eye * 2 * rounding * (usual * rank + (B * eye).sum(axis=(0, 1), keepdims=True))
 
@@ -88,35 +91,61 @@ def finish_rows(
         old, change, first = now.point, now.change, now.count == 0
         trial = half.feasible.enter(jnp.maximum(old.F + change, 0))
         model, values = half.model(trial), loss.values(trial)
-        new = Point(trial, pooled(values), loss.gradient_onto(trial, basis), model.gradient + jnp.zeros_like(F), hessian(trial))
+        new = Point(
+            trial,
+            pooled(values),
+            loss.gradient_onto(trial, basis),
+            model.gradient + jnp.zeros_like(F),
+            hessian(trial),
+        )
         wanted = pooled(tol**2 * loss.size.misfit(values) + rank * rounding**2 * loss.size.mass)
 
         # Values cancel long before gradients do, so they only catch a step that is far too long.
         turned, penalty_rise = times_R(change), pooled(across(change * old.by_penalty))
         descent = -pooled(across(turned * old.by_loss)) - penalty_rise
-        bent = pooled(across(turned * (new.by_loss - old.by_loss) + change * (new.by_penalty - old.by_penalty)))
-        no_higher = new.loss + penalty_rise <= old.loss + rank * rounding * pooled(loss.size.mass + jnp.abs(values))
+        bent = pooled(
+            across(turned * (new.by_loss - old.by_loss) + change * (new.by_penalty - old.by_penalty))
+        )
+        no_higher = new.loss + penalty_rise <= old.loss + rank * rounding * pooled(
+            loss.size.mass + jnp.abs(values)
+        )
         taken = (now.gain > AIM) & (first | (no_higher & (bent <= 2 * descent + AIM * wanted)))
 
-        length = pooled(across(turned * (old.hessian * (turned[:, None] if own_hessians else turned[None])).sum(axis=0)))
+        length = pooled(
+            across(turned * (old.hessian * (turned[:, None] if own_hessians else turned[None])).sum(axis=0))
+        )
         seen = divide(bent - pooled(across(model.diagonal * change**2)), length, 1)
         # A row's own Hessian is right at the new point, whatever the last step met on its way.
-        seen = jnp.where(taken, 1 if own_hessians and half.separable else seen, jnp.fmax(seen, 2 * now.stiffness))
+        seen = jnp.where(
+            taken, 1 if own_hessians and half.separable else seen, jnp.fmax(seen, 2 * now.stiffness)
+        )
         stiffness = jnp.clip(seen, now.stiffness / MAX_RATIO, now.stiffness * MAX_RATIO)
         stiffness = jnp.where(first | (exact and not half.problem.penalties), 1, stiffness)
         # A step that was cut short by stiffness has more left to gain than it shows.
         gain = divide(length * now.stiffness * jnp.maximum(now.stiffness, 1), wanted)
         gain = jnp.where(taken & ~first, gain, now.gain)
 
-        point = jax.tree.map(lambda *both: jnp.where(taken.reshape((1,) * (both[0].ndim - 1) + (-1,)), *both), new, old)
+        point = jax.tree.map(
+            lambda *both: jnp.where(taken.reshape((1,) * (both[0].ndim - 1) + (-1,)), *both), new, old
+        )
         free = half.feasible.mask(jnp.ones_like(F)) * (gain > AIM)
         parts = point.by_loss, point.by_penalty, model.diagonal + jnp.zeros_like(F), point.F, free
-        change = loss.X.map_rows(solve, jnp.concatenate([jnp.stack(parts), stiffness[None] * point.hessian]), R)
+        change = loss.X.map_rows(
+            solve, jnp.concatenate([jnp.stack(parts), stiffness[None] * point.hessian]), R
+        )
         return Descent(point, change, stiffness, gain, now.count + 1)
 
     zeros, ones = jnp.zeros_like(F), jnp.ones_like(pooled(F[0]))
-    start = Descent(Point(F, ones, zeros, zeros, jnp.zeros((rank if own_hessians else 1, *F.shape), F.dtype)), zeros, ones, ones * jnp.where(rows, jnp.inf, 0), jnp.int32(0))
-    last = lax.while_loop(lambda now: ((now.gain > AIM).sum(dtype=F.dtype) > 0) & (now.count <= limit), step, start)
+    start = Descent(
+        Point(F, ones, zeros, zeros, jnp.zeros((rank if own_hessians else 1, *F.shape), F.dtype)),
+        zeros,
+        ones,
+        ones * jnp.where(rows, jnp.inf, 0),
+        jnp.int32(0),
+    )
+    last = lax.while_loop(
+        lambda now: ((now.gain > AIM).sum(dtype=F.dtype) > 0) & (now.count <= limit), step, start
+    )
     return last.point.F, last.gain > 1
 
 

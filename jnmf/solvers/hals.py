@@ -88,7 +88,9 @@ def _step(half: Half, loss: Squares, model: Model, F: Factor, order: Array) -> F
     return _sweep(half, F, order, [(gram, None)], loss.cross - _slope_at_zero(model, F), model.diagonal)
 
 
-def _weighted_step(half: Half, loss: Squares | Shrunk, curvature: Factor, model: Model, F: Factor, order: Array) -> Factor:
+def _weighted_step(
+    half: Half, loss: Squares | Shrunk, curvature: Factor, model: Model, F: Factor, order: Array
+) -> Factor:
     """Sweep an approximation of each row's Hessian, then search along the result exactly."""
     scale = root(divide(curvature, diagonal_of(loss.gram)))
     couplings = [(loss.gram, scale), *([] if model.gram is None else [(model.gram, None)])]

@@ -43,7 +43,9 @@ class Sample:
             replace(t, strength=t.strength * self.share) if getattr(t, "sides", ()) == (H_SIDE,) else t
             for t in terms
         )
-        return Job.of(X, rank, Objective(tuple(shared)), allow_negative=self.place_block.allow_negative, **options)
+        return Job.of(
+            X, rank, Objective(tuple(shared)), allow_negative=self.place_block.allow_negative, **options
+        )
 
     def with_unusual_rows(self, online: Online, H: Any, objective: Objective, options: dict[str, Any]) -> Any:
         """`H`, or better components if rows that the sample missed deserve one of their own."""
@@ -60,7 +62,13 @@ class Sample:
         for candidate in candidates:
             start = online.opening(candidate, True)
             X = self.place_block(rows, rows.shape[0]).X
-            W, _ = online.visit(X, np.int32(rows.shape[0]), np.zeros((len(H), rows.shape[0]), H.dtype), start, np.int32(4 * ROUND))
+            W, _ = online.visit(
+                X,
+                np.int32(rows.shape[0]),
+                np.zeros((len(H), rows.shape[0]), H.dtype),
+                start,
+                np.int32(4 * ROUND),
+            )
             fits.append(self._job(rows, len(H), weighted, options | {"init": (W.T, start)}).run())
         return min(fits, key=lambda fit: float(fit.value)).H
 
@@ -71,7 +79,11 @@ class Sample:
             block = self.place_block(rows, self.blocks.size, start)
             own = np.asarray(online.row_losses(block.X, H, np.int32(4 * ROUND)))[: block.length]
             worst = np.sort(np.argsort(-own)[:limit])
-            kept, losses, total = stacked([kept, rows[worst]]), np.append(losses, own[worst]), total + own.sum()
+            kept, losses, total = (
+                stacked([kept, rows[worst]]),
+                np.append(losses, own[worst]),
+                total + own.sum(),
+            )
             worst = np.sort(np.argsort(-losses)[:limit])
             kept, losses = kept[worst], losses[worst]
         return kept[np.flatnonzero(losses > UNUSUAL * total / self.blocks.rows)]

@@ -199,7 +199,10 @@ def consensus(
         known_W, known_H = known if isinstance(known, tuple) else (None, known)
         if known_H is not None:
             H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
-        last: dict[str, Any] = {"fixed": (known_W, H), "init": (runs[central].W[:, aligned.order[central]], H)}
+        last: dict[str, Any] = {
+            "fixed": (known_W, H),
+            "init": (runs[central].W[:, aligned.order[central]], H),
+        }
         return factorize(design.X, rank, objective, **design.options | last)
 
     # Medians over different minima can fit worse than any of them. The runs are then narrowed down to those
@@ -208,7 +211,9 @@ def consensus(
     nearest = np.argsort(-(aligned.components * aligned.components[central]).sum(axis=(1, 2)), kind="stable")
     while (fit := fitted(kept)).value > worst + SLACK * abs(fit.loss) and kept.sum() > 1:
         kept = np.isin(numbers, nearest[: kept.sum() * 2 // 3])
-    spread = np.sqrt(((aligned.components[kept] - _unit(np.asarray(fit.H) * scales)) ** 2).sum(axis=2).mean(axis=0))
+    spread = np.sqrt(
+        ((aligned.components[kept] - _unit(np.asarray(fit.H) * scales)) ** 2).sum(axis=2).mean(axis=0)
+    )
     return Consensus(fit, aligned.stability(), spread, runs, kept)
 
 
