@@ -9,6 +9,7 @@ import scipy.sparse
 from jax import Array
 
 from .checks import as_real, float_type, is_traced, narrowed, on_cpu, put, require_memory
+from .indices import check_indices
 from .layout import SparseMatrix, lay_out
 from .scatter import scatter
 from .shards import ShardedMatrix
@@ -38,6 +39,7 @@ def as_matrix(X: Any, name: str, sharded: bool = False) -> Any:
             raise ValueError(f"{name} cannot be sharded here. Pass the matrix itself, or use factorize.")
     elif scipy.sparse.issparse(X):
         as_real(np.zeros(0, X.dtype), name)
+        check_indices(X, name)
     elif not isinstance(X, SparseMatrix):
         X = as_real(X, name)
     check_shape(X.shape, name)
@@ -97,6 +99,7 @@ def with_values(X: Stored, values: Array) -> Stored:
 
 def canonical(X: Any) -> scipy.sparse.csr_array:
     """CSR with sorted indices and no duplicates. The input is never modified."""
+    check_indices(X, "The matrix")
     if X.dtype.kind != "f" and not getattr(X, "has_canonical_format", False):
         X = type(X)(X, dtype=float)  # before duplicates are summed, or small integers overflow
     X = scipy.sparse.csr_array(X)
