@@ -1,6 +1,16 @@
 """Reading data files."""
 
 from ..labelled import Table
+from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, FileTooLargeError, ReadError
 from .formats import read
 
-__all__ = ["Table", "read"]
+__all__ = [
+    "AmbiguousFileError",
+    "CellError",
+    "ChoiceError",
+    "DamagedFileError",
+    "FileTooLargeError",
+    "ReadError",
+    "Table",
+    "read",
+]

@@ -1,5 +1,8 @@
-"""Matrices that stay in their file, and are read some rows at a time."""
+"""HDF5 files, whose matrix can stay in the file and be read some rows at a time."""
 
+import importlib
+import math
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,42 +10,98 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..labelled import Table, check_layer, listed
+from ..data.indices import check_indices, check_pointers
+from ..labelled import Table, anndata_table, check_layer, listed
+from .errors import DamagedFileError, ReadError, decoding, naming
+from .limits import check_bytes, check_sparse_size
+
+
+def extra(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise ReadError(f"reading it needs {module}. Install jnmf with its extra [anndata].") from None
+
+
+def check_datasets(group: Any, what: str) -> None:
+    """An HDF5 file of a few bytes can declare arrays of any size."""
+    sizes = []
+
+    def measure(_: str, item: Any) -> None:
+        if hasattr(item, "dtype"):
+            sizes.append(math.prod(item.shape or ()) * item.dtype.itemsize)
+        elif "indptr" in item and "shape" in item.attrs:
+            check_sparse_size(item.attrs["shape"], 0)
+
+    if hasattr(group, "visititems"):
+        group.visititems(measure)
+    else:
+        measure("", group)
+    check_bytes(sum(sizes), what)
 
 
 @dataclass(frozen=True)
 class CompressedRows:
-    """A CSR matrix in an HDF5 group."""
+    """A CSR matrix in an HDF5 group, or only some `columns` of it."""
 
     group: Any
-    shape: tuple[int, int]
+    stored_shape: tuple[int, int]
+    columns: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        check_sparse_size(self.stored_shape, 0)
+        check_datasets(self.group["indptr"], "its indptr")
+        indptr, entries = self.group["indptr"][:], len(self.group["data"])
+        check_pointers(indptr, self.stored_shape[0], entries, "The data")
+        if not indptr[-1] == entries == len(self.group["indices"]):
+            raise DamagedFileError("it is damaged: its indptr, indices and data disagree on the entries.")
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stored_shape if self.columns is None else (self.stored_shape[0], len(self.columns))
 
     def __getitem__(self, rows: slice) -> scipy.sparse.csr_array:
         start, stop, _ = rows.indices(self.shape[0])
-        ends = self.group["indptr"][start : stop + 1]
-        data, indices = (self.group[part][ends[0] : ends[-1]] for part in ("data", "indices"))
-        block = scipy.sparse.csr_array((data, indices, ends - ends[0]), (stop - start, self.shape[1]))
-        block.check_format(full_check=True)
-        return block
+        with naming(Path(self.group.file.filename)), decoding():
+            ends = self.group["indptr"][start : stop + 1]
+            check_sparse_size(self.stored_shape, int(ends[-1] - ends[0]))
+            data, indices = (self.group[part][ends[0] : ends[-1]] for part in ("data", "indices"))
+            shape = (stop - start, self.stored_shape[1])
+            block = scipy.sparse.csr_array((data, indices, ends - ends[0]), shape)
+            check_indices(block, "The data")
+        return block if self.columns is None else block[:, self.columns]
 
 
-def h5ad_on_disk(path: Path, layer: str | None, h5py: Any, anndata: Any) -> Table:
+def read_h5ad(path: Path, layer: str | None) -> Table:
+    with decoding(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # about old files
+        with extra("h5py").File(path) as file:
+            check_datasets(file, "its arrays")
+        adata = extra("anndata").read_h5ad(path)
+    if scipy.sparse.issparse(adata.X) and layer is None:  # it is about to be searched for negative values
+        check_indices(adata.X, "The data")
+    return anndata_table(adata, layer)
+
+
+def h5ad_on_disk(path: Path, layer: str | None) -> Table:
     """AnnData's own backed mode would load every layer."""
-    file = h5py.File(path)
-    if not isinstance(file["obs"], h5py.Group):
-        raise ValueError("its layout is from before AnnData 0.7. Read it and write it again to stream it.")
-    places = {name: f"layers/{name}" for name in file.get("layers", ())}
-    places = ({"raw": "raw/X"} if "raw/X" in file else {}) | places
+    h5py, anndata = extra("h5py"), extra("anndata")
+    with decoding():
+        file = h5py.File(path)
+        if not isinstance(file["obs"], h5py.Group):
+            raise ReadError("its layout is from before AnnData 0.7. Read it and write it again to stream it.")
+        places = {name: f"layers/{name}" for name in file.get("layers", ())}
+        places = ({"raw": "raw/X"} if "raw/X" in file else {}) | places
     check_layer(layer, places)
     place = "X" if layer is None else places[layer]
-    if place not in file:
-        raise ValueError(f"X is empty. Choose one of {listed(places)} with layer= or --layer.")
-    X = file[place]
-    if isinstance(X, h5py.Group):
-        if X.attrs["encoding-type"] != "csr_matrix":
-            raise ValueError("its matrix is stored by columns. Write it again as CSR to stream it.")
-        X = CompressedRows(X, tuple(np.asarray(X.attrs["shape"]).tolist()))
-    samples, features = (
-        anndata.io.read_elem(file[name]).index for name in ("obs", "raw/var" if place == "raw/X" else "var")
-    )
-    return Table(X, samples, features)
+    with decoding():
+        if place not in file:
+            raise ReadError(f"X is empty. Choose one of {listed(places)} with layer= or --layer.")
+        X = file[place]
+        if isinstance(X, h5py.Group):
+            if X.attrs["encoding-type"] != "csr_matrix":
+                raise ReadError("its matrix is stored by columns. Write it again as CSR to stream it.")
+            X = CompressedRows(X, tuple(np.asarray(X.attrs["shape"]).tolist()))
+        frames = [file[name] for name in ("obs", "raw/var" if place == "raw/X" else "var")]
+        for frame in frames:
+            check_datasets(frame, "its labels")
+        return Table(X, *(anndata.io.read_elem(frame).index for frame in frames))

@@ -1,36 +1,42 @@
-"""Which library reads which file."""
+"""Which reader takes which file."""
 
-import importlib
-import warnings
-import zipfile
-import zlib
+import operator
+from collections.abc import Container, Sequence
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import pandas as pd
-import scipy.io
-import scipy.sparse
+from typing import Any, Literal
 
 from ..data.sources import as_source
 from ..data.stored import as_matrix
-from ..labelled import Table, anndata_table, listed
-from .disk import CompressedRows, h5ad_on_disk
-from .tables import delimited_cells, interpret
+from ..labelled import Table
+from . import tenx
+from .arrays import read_matrix_market, read_npy, read_npz
+from .delimited import DelimitedCells, read_lines
+from .disk import h5ad_on_disk, read_h5ad
+from .errors import ChoiceError, DamagedFileError, ReadError, decoding, naming
+from .layouts import Layout, recognise_lines
+from .tables import interpret
 
-TEXT = (".csv", ".tsv", ".txt", ".tab")
-KINDS = "CSV or TSV (also gzipped), xlsx, npy, npz, mtx, h5ad, a 10x h5 file or a 10x folder"
+TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".gct")
+KINDS = "CSV, TSV or GCT (also gzipped), xlsx, npy, npz, mtx, h5ad, a 10x h5 file or a 10x folder"
 
 
 def read(
     path: Any,
     *,
     header: bool | None = None,
-    labels: int | None = None,
+    labels: int | str | Sequence[str] | None = None,
+    drop: str | Sequence[str] = (),
+    skip: int | Sequence[int] = 0,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
     sheet: str | None = None,
     layer: str | None = None,
+    genome: str | None = None,
+    gex_only: bool = True,
+    feature_types: str | Sequence[str] = (),
+    var_names: Literal["gene_symbols", "gene_ids"] = "gene_symbols",
+    make_unique: bool = True,
+    prefix: str | None = None,
     stream: bool = False,
 ) -> Table:
     """Read a matrix with its labels, one row per sample. Empty cells become NaN.
@@ -40,142 +46,104 @@ def read(
 
     Args:
         header: Whether a table's first row names the columns.
-        labels: How many of its first columns name the rows.
+        labels: The columns that name its rows: how many of the first, or their names.
+        drop: The names of columns to leave out. One with no heading is named like `"column 3"`.
+        skip: The lines to leave out: how many of the first, or their numbers, from 1.
         decimal: Its decimal mark, `"."` or `","`.
         encoding: Of a text file.
         sheet: Of a workbook.
         layer: Of an h5ad file, or `"raw"`.
+        genome: The one to keep, of a 10x h5 file that has several.
+        gex_only: Keep only the genes of 10x output that also has antibodies, peaks or guides.
+        feature_types: The types to keep in place of that, such as `"Antibody Capture"`.
+        var_names: What names the features of 10x output.
+        make_unique: Add its gene's id to a symbol that several genes share.
+        prefix: What precedes `matrix.mtx`, in a folder with the 10x output of several samples.
         stream: Leave the matrix in the file, for `factorize_stream` or `shard`. That takes npy,
             h5ad and 10x h5 files.
+
+    Raises:
+        ReadError: Or one of its subclasses, if the file exists but cannot be read as it is.
     """
     path = Path(path)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist.")
-    kind = Path(path.name.lower().removesuffix(".gz")).suffix
-    try:
-        if stream:
-            table = _on_disk(path, kind, layer)
-            return table._replace(X=as_source(table.X))
-        if path.is_dir():
-            table = _tenx_folder(path)
-        elif kind in TEXT:
-            table = interpret(*delimited_cells(path, encoding), header, labels, decimal)
-        elif kind == ".xlsx":
-            table = interpret(_sheet_cells(path, sheet), None, header, labels, decimal)
+    kind = "folder" if path.is_dir() else Path(path.name.lower().removesuffix(".gz")).suffix
+    with naming(path):
+        _check_choice("decimal", decimal, (None, ".", ","))
+        _check_choice("var_names", var_names, ("gene_symbols", "gene_ids"))
+        if stream and kind not in (".npy", ".h5ad", ".h5"):
+            raise ReadError("only npy, h5ad and 10x h5 files can be streamed. Convert it, or read it whole.")
+        if kind not in (*TEXT, ".xlsx"):
+            _refuse_unused("tables", drop=_names(drop), skip=skip)
+        if kind not in ("folder", ".h5"):
+            _refuse_unused("10x output", genome=genome, feature_types=_names(feature_types), prefix=prefix)
+        choices = tenx.Choices(genome, gex_only, _names(feature_types), var_names, make_unique, prefix)
+
+        if kind in (*TEXT, ".xlsx"):
+            layout = Layout(header, _labels(labels), _names(drop), decimal)
+            skipped = range(operator.index(skip) + 1) if _is_count(skip) else set(skip)  # type: ignore[arg-type]
+            table = _table(path, layout, skipped, encoding, sheet)
+        elif kind == "folder":
+            table = tenx.read_folder(path, choices)
+        elif kind == ".h5":
+            table = tenx.read_h5(path, choices, stream)
         elif kind == ".h5ad":
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # about old files
-                table = anndata_table(_extra("anndata").read_h5ad(path), layer)
-        elif kind in READERS:
-            table = READERS[kind](path)
+            table = (h5ad_on_disk if stream else read_h5ad)(path, layer)
         else:
-            raise ValueError(f"this is not a kind of file that jnmf reads: {KINDS}.")
-        return table._replace(X=as_matrix(table.X, "The data"))
-    except UnicodeError:
-        raise ValueError(
-            f"{path} is not {encoding} text. Save it as UTF-8, or give its encoding, "
-            "such as cp1252 or utf-16."
-        ) from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    except (OSError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} is damaged, or is not what its name says: {error}") from None
+            table = _array(path, kind, stream)
+        table = table._replace(X=as_source(table.X) if stream else as_matrix(table.X, "The data"))
+        for size, names in zip(table.X.shape, (table.samples, table.features), strict=True):
+            if names is not None and len(names) != size:
+                raise DamagedFileError(f"its matrix has shape {table.X.shape}, but {len(names):,} names.")
+        return table
 
 
-def _extra(module: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError:
-        raise ValueError(f"reading it needs {module}. Install jnmf with its extra [anndata].") from None
+def _table(path: Path, layout: Layout, skipped: Container[int], encoding: str, sheet: str | None) -> Table:
+    if path.suffix.lower() == ".xlsx":
+        from .workbook import SheetCells  # openpyxl is slow to import
+
+        return interpret(SheetCells(path, sheet, skipped), layout)
+    texts = {line: text for line, text in read_lines(path, encoding).items() if line not in skipped}
+    texts, layout = recognise_lines(texts, layout)
+    return interpret(DelimitedCells(texts), layout)
 
 
-def _on_disk(path: Path, kind: str, layer: str | None) -> Table:
-    if kind == ".npy":
-        return Table(np.load(path, mmap_mode="r"))
-    if kind == ".h5ad":
-        return h5ad_on_disk(path, layer, _extra("h5py"), _extra("anndata"))
-    if kind == ".h5":
-        return _tenx_cells(_extra("h5py").File(path))
-    raise ValueError("only npy, h5ad and 10x h5 files can be streamed. Convert it, or read it whole.")
+def _array(path: Path, kind: str, stream: bool) -> Table:
+    with decoding():
+        if kind == ".npy":
+            return read_npy(path, stream)
+        if kind == ".npz":
+            return read_npz(path)
+        if kind == ".mtx":
+            return Table(read_matrix_market(path))
+    raise ReadError(f"this is not a kind of file that jnmf reads: {KINDS}.")
 
 
-def _sheet_cells(path: Path, sheet: str | None) -> np.ndarray:
-    sheets = pd.read_excel(
-        path, sheet_name=None, header=None, dtype=str, keep_default_na=False, engine="openpyxl"
-    )
-    filled = [name for name, cells in sheets.items() if cells.size]
-    if sheet not in filled and (sheet is not None or len(filled) != 1):
-        raise ValueError(f"choose a sheet with data in it, from: {listed(filled, 20) or 'none'}.")
-    return sheets[sheet or filled[0]].fillna("").to_numpy(object)
+def _is_count(value: Any) -> bool:
+    return not isinstance(value, str) and not hasattr(value, "__len__")
 
 
-def _npz(path: Path) -> Table:
-    with np.load(path) as file:
-        if "format" in file and "data" in file:
-            return Table(scipy.sparse.load_npz(path))
-        if {"data", "indices", "indptr", "shape"} <= set(file):
-            X = scipy.sparse.csr_array((file["data"], file["indices"], file["indptr"]), tuple(file["shape"]))
-            X.check_format(full_check=True)
-        elif "X" in file or len(file) == 1:
-            X = file["X" if "X" in file else file.files[0]]
-        else:
-            raise ValueError(f"it holds {listed(file.files)}. Save the matrix alone, or under the name X.")
-        samples, features = (
-            pd.Index(file[name]) if name in file else None for name in ("sample_names", "feature_names")
-        )
-        return Table(X, samples, features)
+def _names(names: Any) -> tuple[str, ...]:
+    return (str(names),) if isinstance(names, str) or _is_count(names) else tuple(map(str, names))
 
 
-def _tenx(counts: Any, barcodes: Any, ids: Any, symbols: Any) -> Table:
-    """A symbol that several genes share gets the gene's id too."""
-    if counts.shape != (len(barcodes), len(ids)):
-        raise ValueError(
-            f"the matrix is {counts.shape[::-1]}, but has {len(ids)} genes and {len(barcodes)} barcodes."
-        )
-    symbols = pd.Index(symbols)
-    names = symbols.where(~symbols.duplicated(keep=False), symbols + " " + pd.Index(ids))
-    return Table(counts, pd.Index(barcodes).rename(None), names.rename(None), ("cells are the samples",))
+def _labels(labels: Any) -> int | tuple[str, ...] | None:
+    if labels is None or not _is_count(labels):
+        return None if labels is None else _names(labels)
+    if labels < 0:
+        raise ReadError(f"labels counts columns, so it cannot be {labels}.")
+    return operator.index(labels)
 
 
-def _tenx_folder(folder: Path) -> Table:
-    def find(*names: str) -> Path:
-        found = [path for name in names for suffix in ("", ".gz") for path in folder.glob(f"*{name}{suffix}")]
-        if len(found) != 1:
-            raise ValueError(f"a 10x folder holds one {' or '.join(names)}, but this has {len(found)}.")
-        return found[0]
-
-    barcodes, genes = (
-        pd.read_csv(path, sep="\t", header=None, dtype=str, keep_default_na=False)
-        for path in (find("barcodes.tsv"), find("features.tsv", "genes.tsv"))
-    )
-    return _tenx(
-        scipy.sparse.csr_array(scipy.io.mmread(find("matrix.mtx"), spmatrix=False).T),
-        barcodes[0],
-        genes[0],
-        genes.get(1, genes[0]),
-    )
+def _check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:
+    if value not in choices:
+        given = [choice for choice in choices if choice]
+        reason = f"{option} must be {' or '.join(map(repr, given))}, not {value!r}."
+        raise ChoiceError(reason, option, value, given)
 
 
-def _tenx_cells(file: Any) -> Table:
-    """Cell Ranger stores genes as rows, compressed by column."""
-    if "matrix" not in file and len(file) != 1:
-        raise ValueError(f"a 10x file holds one matrix, but this holds {listed(file)}.")
-    group = file["matrix" if "matrix" in file else next(iter(file))]
-    names = ("features/id", "features/name") if "features" in group else ("genes", "gene_names")
-    genes, cells = group["shape"][:].tolist()
-    return _tenx(
-        CompressedRows(group, (cells, genes)), *(group[name].asstr()[:] for name in ("barcodes", *names))
-    )
-
-
-def _tenx_h5(path: Path) -> Table:
-    with _extra("h5py").File(path) as file:
-        table = _tenx_cells(file)
-        return table._replace(X=table.X[:])
-
-
-READERS = {
-    ".npy": lambda path: Table(np.load(path)),
-    ".npz": _npz,
-    ".mtx": lambda path: Table(scipy.io.mmread(path, spmatrix=False)),
-    ".h5": _tenx_h5,
-}
+def _refuse_unused(kind: str, **options: Any) -> None:
+    for option, value in options.items():
+        if value:
+            raise ChoiceError(f"{option} applies only to {kind}.", option, value)

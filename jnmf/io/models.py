@@ -3,18 +3,14 @@
 Terms are stored by their public names and arguments, so that the format does not follow the classes.
 """
 
-import contextlib
 import io
 import json
-import zipfile
-import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
-import pandas as pd
 import scipy.sparse
 
 from ..data import Weights, prepare
@@ -27,6 +23,9 @@ from ..fit.result import CHECKS
 from ..labelled import Model
 from ..objectives import custom, losses, penalties
 from ..objectives.terms import NAMES, Objective, Simplex
+from .arrays import check_archive
+from .errors import ReadError, decoding, naming
+from .saved_labels import restore_labels, store_labels
 
 FORMAT = 1
 
@@ -98,8 +97,8 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
     header = {
         "jnmf": FORMAT,
         "objective": terms,
-        "samples": _store_labels(model.samples),
-        "features": _store_labels(model.features),
+        "samples": store_labels(model.samples),
+        "features": store_labels(model.features),
         "status": fit.status.name,
     }
     arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
@@ -114,19 +113,17 @@ def load(path: Any, functions: dict[str, Callable[..., Any]] | None = None) -> M
     Without them the factors still load, and only using the objective is an error.
     """
     content = io.BytesIO(Path(path).read_bytes())
-    try:
-        if not zipfile.is_zipfile(content):
-            raise zipfile.BadZipFile("it is not a whole zip file")
-        content.seek(0)
-        arrays = dict(np.load(content))
-        header = json.loads(arrays["header"].tobytes())
-        if header["jnmf"] <= FORMAT:
-            # What was saved in float64 stays so.
-            with jax.enable_x64(True):
-                return _model(header, arrays, functions or {})
-    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"{path} is not a jnmf model, or is cut short or damaged ({error}).") from None
-    raise ValueError(f"{path} has format {header['jnmf']}, and this jnmf reads up to {FORMAT}. Upgrade jnmf.")
+    with naming(Path(path)):
+        with decoding("it is not a jnmf model, or is cut short or damaged"):
+            check_archive(content)
+            content.seek(0)
+            arrays = dict(np.load(content))
+            header = json.loads(arrays["header"].tobytes())
+            if header["jnmf"] <= FORMAT:
+                # What was saved in float64 stays so.
+                with jax.enable_x64(True):
+                    return _model(header, arrays, functions or {})
+        raise ReadError(f"it has format {header['jnmf']}, and this jnmf reads up to {FORMAT}. Upgrade jnmf.")
 
 
 def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, Any]) -> Model:
@@ -156,7 +153,9 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
     numbers = {name: arrays[name] for name in ("W", "H", "value", "loss", "kkt", "steps")}
     numbers |= {"_status": np.array(Status[header["status"]], np.int32), "_history": history}
     fit = Fit(**numbers, state=None)
-    return Model(fit, Objective(tuple(terms)), _labels(header["samples"]), _labels(header["features"]))
+    return Model(
+        fit, Objective(tuple(terms)), restore_labels(header["samples"]), restore_labels(header["features"])
+    )
 
 
 def _absent(name: str) -> Callable[..., Any]:
@@ -167,29 +166,3 @@ def _absent(name: str) -> Callable[..., Any]:
 
     ask.__name__ = name
     return ask
-
-
-def _store_labels(labels: pd.Index | None) -> Any:
-    """Numbers, dates and text keep their type, level by level. Anything else becomes text."""
-    if labels is None:
-        return None
-    levels = []
-    for level in map(labels.get_level_values, range(labels.nlevels)):
-        plain = (v if isinstance(v, str | int | float) else str(v) for v in level.tolist())
-        values = [None if absent else v for v, absent in zip(plain, level.isna(), strict=True)]
-        kind = str(level.dtype) if level.dtype.kind in "iufbmM" or level.dtype.name == "string" else None
-        name = None if level.name is None else str(level.name)
-        freq = level.freqstr if isinstance(level, pd.DatetimeIndex) else None
-        levels.append({"name": name, "type": kind, "freq": freq, "values": values})
-    return levels
-
-
-def _labels(levels: Any) -> pd.Index | None:
-    if levels is None:
-        return None
-    parts = [pd.Index(level["values"], level["type"], name=level["name"]) for level in levels]
-    for i, level in enumerate(levels):
-        if level["freq"] is not None:
-            with contextlib.suppress(ValueError):  # a custom calendar's name does not define it
-                parts[i] = pd.DatetimeIndex(parts[i], freq=level["freq"])
-    return parts[0] if len(parts) == 1 else pd.MultiIndex.from_arrays(parts)

@@ -1,78 +1,103 @@
 """Numbers as they are written in tables."""
 
-import contextlib
+import math
 import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import numpy as np
-import pandas as pd
 
-MISSING = ["", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "None"]
-# A quantity with a sign, a unit or a detection limit: an error, where other text would be a label.
+from .errors import AmbiguousFileError, spelled
+
+# Text, or the number that a spreadsheet has stored, which is never parsed again.
+Cell = str | float
+
+MISSING = frozenset(["", "NA", "na", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "None"])
+# A quantity with a sign, a unit or a detection limit, or a spreadsheet's error: among numbers these are
+# errors, where other text would be a label.
 NUMBER_LIKE = re.compile(
     r"[<>≤~(+\-−$€£¥\s]*\d[\d.,'\s]*(\s[a-zA-Zµ°/]{1,5}|[%$€£)]|\s[%$€£])?"
-    r"|(?i:true|false|yes|no|n\.?d\.?|bdl|[<>]\s*\w+|-+|\?)"
+    r"|(?i:true|false|yes|no|n\.?d\.?|bdl|[<>]\s*\w+|-+|\?)|#[A-Z/0]+[!?]"
 )
 DATE = re.compile(r"\d{1,2}\.\d{1,2}\.\d{2,4}")
+MARKED = re.compile(r"[+-]?[\d.,\s']*([.,])\d+([eE][+-]?\d+)?")
+UNCLEAR = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+PLAIN = {
+    mark: re.compile(rf"[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf(inity)?|nan)", re.I | re.ASCII)
+    for mark in ".,"
+}
+GROUPED = {
+    mark: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{other}' \u00a0\u202f]\d{{3}})+([{mark}]\d+)?")
+    for mark, other in (".,", ",.")
+}
+# So many numbers that show their decimal mark settle it for the whole table.
+ENOUGH_MARKS = 200
 
 
-def _grouped(mark: str) -> str:
-    """A number with `mark` between its thousands."""
-    return rf"[+-]?[1-9]\d{{0,2}}(?:[{mark}]\d{{3}})+"
-
-
-def decimal_mark(text: np.ndarray, delimiter: str | None, lines: np.ndarray) -> str:
+def decimal_mark(rows: Iterable[tuple[int, Sequence[Cell]]], semicolons: bool) -> str:
     """`1,5` and `1.234,5` show a comma, and `1.5` a point, but `1,234` alone shows nothing."""
-    if delimiter != ";" and not any("," in "".join(row) for row in text.tolist()):
-        return "."
-    cells = pd.Series(text.ravel())
-    cells = cells[cells.str.fullmatch(r"[+-]?[\d.,\s']*[.,]\d+([eE][+-]?\d+)?") & ~cells.str.fullmatch(DATE)]
-    last = cells.str.extract(r"([.,])[^.,]*$", expand=False)
-    unclear = cells.str.fullmatch(_grouped(",")) | cells.str.fullmatch(_grouped("."))
-    if not unclear.all():
-        return str(last[~unclear].mode()[0])
-    if len(cells) and (delimiter == ";" or (last == ",").any()):
-        raise ValueError(
-            f"in {cells.iloc[0]!r} on line {lines[cells.index[0] // text.shape[1]] + 1}, the mark could be "
-            'decimal or could group thousands. Give the decimal mark, "." or ",", with decimal.'
+    votes: Counter[str] = Counter()
+    doubt = None
+    for line, row in rows:
+        for cell in row:
+            if not isinstance(cell, str) or not (match := MARKED.fullmatch(cell)) or DATE.fullmatch(cell):
+                continue
+            mark, other = match[1], "." if match[1] == "," else ","
+            if UNCLEAR.fullmatch(cell):
+                doubt = doubt or ((line, cell) if semicolons or mark == "," else None)
+            elif cell.count(mark) == 1:
+                votes[mark] += 1
+            elif GROUPED[other].fullmatch(cell):
+                votes[other] += 1
+        if votes.total() >= ENOUGH_MARKS:
+            break
+    if doubt and not votes:
+        raise AmbiguousFileError(
+            f"in {doubt[1]!r} on line {doubt[0]}, the mark could be decimal or could group thousands. Give "
+            f"the decimal mark: {spelled('decimal', '.')} or {spelled('decimal', ',')}.",
+            "decimal",
         )
-    return "."
+    return "," if votes[","] > votes["."] else "."
 
 
-def parse(text: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
-    """Each cell's value, or NaN; and which cells hold something that is neither that nor missing."""
-    if decimal not in (".", ","):
-        raise ValueError(f'decimal must be "." or ",", not {decimal!r}.')
-    values, words = np.full(text.shape, np.nan), np.zeros(text.shape, bool)
-    filled = text != ""
-    if text.ndim == 2:  # below a heading, most columns are plain numbers, and are read in one call
-        for cells, numbers, used in zip(text[1:].T, values[1:].T, filled[1:].T, strict=True):
-            joined = "".join(cells.tolist())
-            if joined.isascii() and not any(mark in joined for mark in ("_", "." if decimal == "," else ",")):
-                with contextlib.suppress(ValueError):
-                    numbers[used] = cells[used].astype(float)
-    rest = filled & ~np.isfinite(values)
-    values[rest], words[rest] = _parse_cells(text[rest].astype(np.dtypes.StringDType()), decimal)
-    return values, words
+def number(cell: Cell, decimal: str) -> float | None:
+    """The cell's value, NaN if it is missing, or `None` if it is a word: any other text."""
+    if not isinstance(cell, str):
+        return cell
+    if cell in MISSING:
+        return math.nan
+    if cell[0].isalpha() and cell[0] not in "iInN":  # most labels, at a fraction of the cost
+        return None
+    if PLAIN[decimal].fullmatch(cell):
+        return float(cell.replace(",", "."))
+    if GROUPED[decimal].fullmatch(cell):
+        return float(re.sub(rf"[^\d{decimal}+-]", "", cell).replace(",", "."))
+    return None
 
 
-def _parse_cells(cells: np.ndarray, decimal: str) -> tuple[np.ndarray, np.ndarray]:
-    other = "," if decimal == "." else "."
-    plain = (
-        cells
-        if decimal == "."
-        else np.where(np.strings.find(cells, ".") < 0, np.strings.replace(cells, ",", "."), "")
+def parse(cells: Sequence[Cell], decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's value, or NaN; and which cells are words."""
+    numbers = [number(cell, decimal) for cell in cells]
+    return np.array(numbers, float), np.array([value is None for value in numbers], bool)
+
+
+def is_word(cell: Cell) -> bool:
+    """With either decimal mark."""
+    return number(cell, ".") is None and number(cell, ",") is None
+
+
+def is_name(cell: Cell) -> bool:
+    """Whether it is text that does not look like an attempt at a quantity."""
+    return (
+        isinstance(cell, str)
+        and is_word(cell)
+        and bool(DATE.fullmatch(cell) or not NUMBER_LIKE.fullmatch(cell))
     )
-    # pandas only says which of the unusual cells are numbers: it is slow, and rounds last digits.
-    numeric = np.strings.isdecimal(np.strings.replace(plain, ".", "", 1))
-    numeric[~numeric] = pd.notna(pd.to_numeric(plain[~numeric].astype(object), errors="coerce"))
-    values = np.where(numeric, plain, "nan").astype(float)
-    rest = pd.Series(cells[np.isnan(values)].astype(object), np.flatnonzero(np.isnan(values)), dtype=object)
-    rest = rest[~rest.isin(MISSING)]
-    marks = other + "' \u00a0\u202f"
-    grouped = rest.str.fullmatch(rf"{_grouped(marks)}(?:[{decimal}]\d+)?").astype(bool)
-    values[rest.index[grouped]] = (
-        rest[grouped].str.replace(f"[{marks}]", "", regex=True).str.replace(",", ".").astype(float)
-    )
-    words = np.zeros(len(cells), bool)
-    words[rest.index[~grouped]] = True
-    return values, words
+
+
+def has_numbers(cells: Sequence[Cell]) -> bool:
+    return any(cell not in MISSING and not is_word(cell) for cell in cells)
+
+
+def as_label(cell: Cell) -> str:
+    return cell if isinstance(cell, str) else str(cell).removesuffix(".0")

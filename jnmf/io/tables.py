@@ -1,197 +1,186 @@
 """Finding the matrix and its labels in a table as people save it."""
 
-import csv
-import gzip
-import re
-from collections import Counter
-from pathlib import Path
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from ..labelled import Table, listed
-from .numbers import DATE, NUMBER_LIKE, decimal_mark, parse
-
-# In order of precedence, since commas also occur inside numbers and labels.
-DELIMITERS = "\t;|,"
-SAMPLED_LINES = 200
-# Headings of columns whose numbers name a row and do not measure it; and of those that may.
-IDENTIFIER = re.compile(r"(?i:(.*[\s_.])?id|index|sample|unnamed: \d+)?|.*[a-z]I[Dd]")
-DOUBTFUL = re.compile(r"(?i:name|label|class|date|time|timestamp|year|month|day|row|#)|[Nn]o\.?")
-TOTAL = re.compile(r"(grand )?totals?:?|sum", re.IGNORECASE)
+from .cells import Cells
+from .delimited import DELIMITERS, split, wrong_width
+from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, ReadError, spelled
+from .labels import TOTAL, Body, has_header, label_columns, total_at
+from .layouts import Layout, recognise_header
+from .margins import table_lines
+from .numbers import Cell, as_label, has_numbers, is_word, parse
 
 
-def delimited_cells(path: Path, encoding: str) -> tuple[np.ndarray, str]:
-    """Every cell as text, and the delimiter: the one that splits the most lines evenly."""
-    with (gzip.open if path.suffix.lower() == ".gz" else open)(
-        path, "rt", encoding=encoding, newline=""
-    ) as file:
-        lines = list(file)
-    if any("\0" in line for line in lines[:5]):
-        raise UnicodeError
-
-    def rows(delimiter: str, lines: list[str]) -> list[list[str]]:
-        lines = [line.strip() for line in lines] if delimiter == " " else lines
-        return list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
-
-    def even_lines(delimiter: str) -> int:
-        widths = Counter(len(row) for row in rows(delimiter, lines[:SAMPLED_LINES]) if row)
-        split = [count for width, count in widths.items() if width > 1]
-        return max(split) if 2 * sum(split) > widths.total() else 0
-
-    try:
-        delimiter = max(DELIMITERS, key=even_lines)
-        if not even_lines(delimiter):
-            delimiter = " " if even_lines(" ") else ","
-        table = rows(delimiter, lines)
-    except csv.Error as error:
-        raise ValueError(
-            f"it is not a table: {error}. Look for a quotation mark that is never closed."
-        ) from None
-    # None marks cells that a short line lacks, which is not the same as leaving them empty.
-    cells = np.full((len(table), max(map(len, table), default=0)), None)
-    for line, row in zip(cells, table, strict=True):
-        line[: len(row)] = row
-    return cells, delimiter
-
-
-def interpret(
-    cells: np.ndarray, delimiter: str | None, header: bool | None, labels: int | None, decimal: str | None
-) -> Table:
-    absent = np.equal(cells, None)  # type: ignore[call-overload]
-    text: Any = np.frompyfunc(str.strip, 1, 1)(np.where(absent, "", cells))
-    filled = text != ""
-    if not filled.any():
-        raise ValueError("it is empty.")
+@np.errstate(all="ignore")  # the evidence is taken from cells that may be zero, missing or infinite
+def interpret(cells: Cells, layout: Layout) -> Table:
+    if not cells.lines:
+        raise ReadError("it has no rows.")
     notes: list[str] = []
-    lines = _table_lines(text, filled, notes)
-    used = filled[lines].any(axis=0)
-    for what, kept in [("lines", lines), ("columns", np.flatnonzero(used))]:
-        if len(empty := np.setdiff1d(np.arange(kept[0], kept[-1]), kept)):
-            notes.append(f"empty {what} are skipped: {listed((empty + 1).tolist())}")
-    text, absent = (part[lines].compress(used, axis=1) for part in (text, absent))
-    if len(lines) > 1 and absent[0, -1] and not absent[0, :-1].any() and not absent[1:].any():
-        text[0], absent[0] = np.roll(text[0], 1), False  # R writes no heading over the row names
-    if absent.any():
-        i = absent.any(axis=1).argmax()
-        raise ValueError(
-            f"line {lines[i] + 1} has {(~absent[i]).sum()} cells, but others have {text.shape[1]}."
+    lines, width = table_lines(cells, notes)
+    layout = recognise_header([as_label(cell) for cell in cells.row(lines[0])], layout)
+    decimal = layout.decimal or cells.decimal_mark(lines[1:] + lines[:1])
+    headings, lines, body = _header_and_body(cells, lines, width, layout, decimal, notes)
+    if layout.shape not in (None, body.values.shape):
+        raise DamagedFileError(
+            f"it is cut short or damaged: it declares a table of {layout.shape}, but has {body.values.shape}."
         )
+    header = headings is not None
+    names = [(headings[j] if headings else "") or f"column {j + 1}" for j in range(width)]
+    places = _filled_columns(headings, body, notes)
+    naming, dropped = _named_columns(names, places, layout)
+    places = [j for j in places if j not in dropped]
+    for fault in cells.faults:
+        if fault.column - 1 in places and lines[0] - header <= fault.line <= lines[-1]:
+            raise fault
+    if naming is None:
+        naming = label_columns(names, headings, places, body)
+    data = [j for j in places if j not in naming]
+    if not data:
+        raise ReadError("it has no column of numbers.")
+    _refuse_words(cells, lines, names, data, body)
 
-    decimal = decimal or decimal_mark(text, delimiter, lines)
-    values, words = parse(text, decimal)
-    if header is None:
-        header = _has_header(text, values, words)
-    names = text[0] if header else np.array([f"column {j + 1}" for j in np.flatnonzero(used)], object)
-    text, values, words, lines = (part[int(header) :] for part in (text, values, words, lines))
-    if not len(text):
-        raise ValueError("it has a header but no rows.")
-    naming = _label_columns(names, text, values, words, labels)
-    if (words & ~naming).any():
-        i, j = np.argwhere(words & ~naming)[0]
-        raise ValueError(
-            f"line {lines[i] + 1}, {names[j]!r}, holds {text[i, j]!r}, which is not a number. Leave a "
-            "missing value empty, or if the column is a label, say how many columns are with labels."
-        )
-    if naming.all():
-        raise ValueError("it has no column of numbers.")
-    if not header:
-        notes.append("there is no header")
-    if decimal == ",":
-        notes.append("the decimal mark is a comma")
     samples = None
-    if naming.any():
-        notes.append(f"rows are labelled by {listed(names[naming])}")
-        samples = pd.Index(
-            [" ".join(row) for row in text[:, naming].tolist()],
-            name=" ".join(names[naming]) if header else None,
-        )
-    features = pd.Index(names[~naming]) if header else None
-    values = values[:, ~naming]
-    _refuse_totals(samples, values, "row")
-    _refuse_totals(features, values.T, "column")
-    return Table(values, samples, features, tuple(notes))
+    if naming:
+        parts = [[*map(as_label, body.column(j))] for j in naming]
+        name = " ".join(headings[j] for j in naming) if headings else None
+        samples = pd.Index([*map(" ".join, zip(*parts, strict=True))], name=name)
+    features = pd.Index([headings[j] for j in data]) if headings else None
+    X = body.values.take(data, axis=1)
+    _refuse_totals(X, samples, features, lines, only_named=layout.labels is not None)
+    remarks = {
+        f"it is {layout.format}, whose columns are samples: .T (--transpose) makes them rows": layout.format,
+        "there is no header": not header,
+        "the decimal mark is a comma": decimal == ",",
+        f"rows are labelled by {listed([names[j] for j in naming])}": naming,
+        f"columns are left out: {listed([names[j] for j in dropped])}": dropped,
+        f"the last row, on line {lines[-1]}, has no values": np.isnan(X[-1]).all(),
+    }
+    return Table(X, samples, features, (*notes, *(remark for remark, holds in remarks.items() if holds)))
 
 
-def _table_lines(text: np.ndarray, filled: np.ndarray, notes: list[str]) -> np.ndarray:
-    """The rows that are neither blank, nor a title or a footnote: a little text beside empty cells."""
-    lines = np.flatnonzero(filled.any(axis=1))
-    counts, widest = filled[lines].sum(axis=1), filled.sum(axis=1).max()
-    first = text[lines, filled[lines].argmax(axis=1)]
-    wordy = parse(first, ".")[1] & parse(first, ",")[1]
-    short = wordy & (counts <= widest / 2)
-    short[short] = np.isnan(parse(text[lines[short]], ".")[0]).all(axis=1)  # with numbers, it is data
-    aside = short | (np.strings.startswith(first.astype(np.dtypes.StringDType()), "#") & (counts < widest))
-    if widest == 2:  # this is also what a header with an empty corner looks like
-        aside &= filled[lines, filled[lines].any(axis=0).argmax()]
-    start, stop = np.argmin(aside), len(lines) - np.argmin((aside & (counts == 1))[::-1])
-    notes += [
-        f"line {lines[i] + 1} is not data: {first[i][:40]!r}"
-        for i in (*range(start), *range(stop, len(lines)))
-    ]
-    return lines[start:stop]
+def _header_and_body(
+    cells: Cells, lines: list[int], width: int, layout: Layout, decimal: str, notes: list[str]
+) -> tuple[list[str] | None, list[int], Body]:
+    """The headings if there are any, the lines of the rows, and what those hold."""
+    first = _first_row(cells, lines, width, layout.header)
+    values, words = cells.numbers(lines[1:], width, decimal)
+    below = Body(values, words, functools.cache(functools.partial(cells.column, lines[1:])))
+    commented = None if layout.header is False else _commented_header(cells, lines[0], first)
+    header = False if commented else layout.header
+    if header is None:
+        count, names = (layout.labels, ()) if isinstance(layout.labels, int) else (0, layout.labels or ())
+        named = any(is_word(name) and name in first for name in (*names, *layout.drop))
+        header = named or has_header(first, below, decimal, count, notes)
+    _note_skipped(cells, lines, bool(commented), notes)
+    if header:
+        if not len(values):
+            raise ReadError("it has a header but no rows.")
+        return [*map(as_label, first)], lines[1:], below
+    top, top_words = parse(first, decimal)
+    column = functools.cache(lambda place: [first[place], *below.column(place)])
+    return commented, lines, Body(np.vstack([top, values]), np.vstack([top_words, words]), column)
 
 
-def _are_codes(values: np.ndarray) -> bool:
-    """Whether they are distinct whole numbers, as years, channels and ids are."""
-    return bool(np.isfinite(values).all() and not (values % 1).any() and len(set(values)) == len(values) > 1)
+def _first_row(cells: Cells, lines: list[int], width: int, header: bool | None) -> list[Cell]:
+    first = cells.row(lines[0])
+    if len(first) == width - 1 and all(cells.row(line)[-1] == "" for line in lines[1:]):
+        return [*first, ""]  # each later row ends in a delimiter
+    if len(first) == width - 1 and header is not False:
+        short_row = is_word(first[0]) and has_numbers(first) and not any(map(is_word, first[1:]))
+        if header or not short_row:
+            return ["", *first]  # R writes no heading over the row names
+    if len(first) < width or any(first[width:]):
+        raise wrong_width(lines[0], len(first), width)
+    return first[:width]
 
 
-def _has_header(text: np.ndarray, values: np.ndarray, words: np.ndarray) -> bool:
-    numeric = (
-        ~words[1:].any(axis=0) | (words[1:].mean(axis=0) < 0.5)
-        if len(text) > 1
-        else np.ones(text.shape[1], bool)
-    )
-    corner = text[0, 0]
-    if words[0, numeric].any() or (IDENTIFIER.fullmatch(corner) and not numeric[0]):
-        return True
-    top, body = values[0, numeric][int(corner == "") :], np.nan_to_num(values[1:, numeric])
-    steps = np.diff(top)
-    ordered = len(steps) and ((steps > 0).all() or (steps < 0).all())
-    codes = _are_codes(top) and body.size and ((body % 1).any() or top.min() > 10 * body.max())
-    if corner == "" or codes or (ordered and (len(steps) >= 4 or np.ptp(steps) == 0)):
-        raise ValueError(
-            f"the first row, {listed(text[0].tolist(), 4)}, could be data or could name the columns. "
-            "Say which with header (--header or --no-header)."
-        )
-    return False
+def _commented_header(cells: Cells, first_line: int, first: list[Cell]) -> list[str] | None:
+    """The last comment above the table, if it has a name for each column, as `np.savetxt` writes it."""
+    above = [text for line, text in cells.comments.items() if line < first_line]
+    if not above or not has_numbers(first) or any(map(is_word, first[1:])):
+        return None
+    # Any sentence splits at spaces, so that is too little to overrule a first row that starts with a word.
+    for delimiter in DELIMITERS if is_word(first[0]) or first[0] == "" else DELIMITERS + " ":
+        names = [name.strip() for name in split(above[-1].lstrip("# "), delimiter)]
+        if len(names) == len(first) and (len(names) > 1 or " " not in names[0]):
+            return names
+    return None
 
 
-def _label_columns(
-    names: np.ndarray, text: np.ndarray, values: np.ndarray, words: np.ndarray, labels: int | None
-) -> np.ndarray:
+def _note_skipped(cells: Cells, lines: list[int], header_comment: bool, notes: list[str]) -> None:
+    comments = list(cells.comments)
+    if header_comment:
+        comments.remove(line := max(line for line in comments if line < lines[0]))
+        notes.append(f"the comment on line {line} is the header")
+    if comments:
+        notes.append(f"comment lines are skipped: {listed(comments)}")
+    if blank := [line for line in cells.blank if lines[0] < line < lines[-1]]:
+        notes.append(f"empty lines are skipped: {listed(blank)}")
+
+
+def _filled_columns(headings: list[str] | None, body: Body, notes: list[str]) -> list[int]:
+    unnamed = [j for j in np.flatnonzero(np.isnan(body.values[0])).tolist() if not (headings and headings[j])]
+    empty = {j for j in unnamed if np.isnan(body.values[:, j]).all() and not any(body.column(j))}
+    places = [j for j in range(body.values.shape[1]) if j not in empty]
+    if inside := [j + 1 for j in sorted(empty) if places and places[0] < j < places[-1]]:
+        notes.append(f"empty columns are skipped: {listed(inside)}")
+    return places
+
+
+def _named_columns(names: list[str], places: list[int], layout: Layout) -> tuple[list[int] | None, list[int]]:
+    """The label columns, if they are given, and the columns to leave out."""
+
+    def find(option: str, wanted: Sequence[str]) -> list[int]:
+        for name in wanted:
+            if name not in names:
+                reason = f"{option} names the column {name!r}, but the columns are {listed(names, 10)}."
+                raise ChoiceError(reason, option, name, names)
+        return [j for name in dict.fromkeys(wanted) for j, other in enumerate(names) if other == name]
+
+    dropped, labels = find("drop", layout.drop), layout.labels
+    naming = None
     if labels is not None:
-        return np.arange(len(names)) < labels
-    named = np.array([bool(IDENTIFIER.fullmatch(name)) for name in names])
-    named[1:] &= names[1:] != ""
-    naming = named & words.any(axis=0)
-    naming[0] |= named[0] and not (np.nan_to_num(values[:, 0]) % 1).any()
-    for j in np.flatnonzero(words.any(axis=0) & ~naming):
-        cells = text[words[:, j], j].tolist()
-        # A column of quantities with units, or of mostly "ND", is an error and not a label.
-        mostly = (
-            len(cells) > np.isfinite(values[:, j]).sum() if j == 0 else not np.isfinite(values[:, j]).any()
+        naming = (
+            [j for j in places if j not in dropped][:labels]
+            if isinstance(labels, int)
+            else find("labels", labels)
         )
-        naming[j] = mostly and any(DATE.fullmatch(c) or not NUMBER_LIKE.fullmatch(c) for c in cells)
-    doubtful = ~naming & (named | np.array([bool(DOUBTFUL.fullmatch(name)) for name in names]))
-    if not naming[0] and len(text) >= 4:
-        first, steps = values[:, 0], np.diff(values[:, 0])
-        doubtful[0] |= (steps > 0).all() and (len(text) >= 10 or np.ptp(steps) == 0)
-        doubtful[0] |= _are_codes(first) and first.min() > 100 * np.nan_to_num(values[:, 1:]).max(initial=0)
-    if (doubtful & ~words.any(axis=0)).any():
-        raise ValueError(
-            f"{names[doubtful.argmax()]!r} could be a feature or could label the rows. Put label "
-            "columns first, and say how many there are with labels (--labels 0 if none)."
-        )
-    return naming
+    return naming, sorted({*dropped, *layout.annotations} - set(naming or ()))
 
 
-def _refuse_totals(names: pd.Index | None, lines: np.ndarray, what: str) -> None:
-    if names is not None and len(names) > 2 and TOTAL.fullmatch(names[-1].strip()):
-        sums = np.nansum(lines[:-1], axis=0)
-        if np.allclose(np.where(np.isnan(lines[-1]), sums, lines[-1]), sums, rtol=0.01):
-            raise ValueError(
-                f"the last {what}, {names[-1]!r}, is the sum of the others and not data. Remove it."
-            )
+def _refuse_words(cells: Cells, lines: list[int], names: list[str], data: list[int], body: Body) -> None:
+    if body.words.max(axis=0)[data].any():
+        words = body.words[:, data]
+        i, k = divmod(int(words.argmax()), len(data))
+        line, place = lines[i], data[k]
+        text: Cell = body.column(place)[i]
+        advice = (
+            f"Leave a missing value empty. If the column is no data, pass {spelled('labels', names[place])} "
+            f"or {spelled('drop', names[place])}"
+        )
+        if len(data) > 1 and 2 * words[i].sum() > len(data):
+            advice = f"If the line is no data, leave it out with skip=[{line}] (--skip-line {line})"
+        if not is_word(text):
+            advice = "Other numbers in the table have another decimal mark. Use one mark throughout"
+        reason = f"{cells.cell_name(line, place)}, {names[place]!r}, holds {text!r}, which is not a number."
+        raise CellError(f"{reason} {advice}.", line, place + 1, str(text))
+
+
+def _refuse_totals(
+    X: np.ndarray, samples: pd.Index | None, features: pd.Index | None, lines: list[int], only_named: bool
+) -> None:
+    if samples is not None and (i := total_at(samples, X, only_named)) is not None:
+        what, name, advice = "row", samples[i], f"skip=[{lines[i]}] (--skip-line {lines[i]})"
+    elif features is not None and (i := total_at(features, X.T, only_named)) is not None:
+        what, name, advice = "column", features[i], spelled("drop", features[i])
+    else:
+        return
+    reason = f"the {what} {name!r} is the sum of the others. Leave it out with {advice}."
+    if not TOTAL.fullmatch(name):
+        reason += " If it is data, say how many columns are labels, with labels= (--labels)."
+    raise AmbiguousFileError(reason, "skip" if what == "row" else "drop")
