@@ -1,6 +1,9 @@
 """The `jnmf` command. This file only declares it, so that help does not wait for JAX."""
 
+import codecs
 import importlib
+import io
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -50,11 +53,41 @@ DATA = options(
     click.option("--uncertainty", type=EXISTING, help="A table of uncertainties u, for weights 1/u²."),
     click.option("--allow-negative", is_flag=True, help="Accept negative measurements."),
     click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
-    click.option("--labels", type=click.IntRange(0), help="How many of the first columns name the rows."),
+    click.option(
+        "--labels",
+        metavar="COUNT|NAME",
+        multiple=True,
+        help="How many of the first columns name the rows, or one such column. Repeat it for more.",
+    ),
+    click.option("--drop", metavar="NAME", multiple=True, help="A column to leave out. Repeat it for more."),
+    click.option(
+        "--skip", type=click.IntRange(0), default=0, help="How many of the first lines to leave out."
+    ),
+    click.option(
+        "--skip-line", type=click.IntRange(1), multiple=True, help="A line to leave out. Repeat it for more."
+    ),
     click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
     click.option("--encoding", default="utf-8-sig", help="Of a text file.  [default: UTF-8]"),
     click.option("--sheet", help="Of a workbook."),
     click.option("--layer", help="Of an h5ad file, or 'raw'."),
+    click.option("--genome", help="The one to keep, of a 10x h5 file."),
+    click.option("--gex-only/--no-gex-only", default=True, help="Keep only the genes of 10x output, or all."),
+    click.option(
+        "--feature-type",
+        metavar="TYPE",
+        multiple=True,
+        help="Keep these instead, such as 'Antibody Capture'.",
+    ),
+    click.option(
+        "--var-names",
+        type=click.Choice(["gene_symbols", "gene_ids"]),
+        default="gene_symbols",
+        help="What names the features of 10x output.",
+    ),
+    click.option(
+        "--make-unique/--no-make-unique", default=True, help="Add the gene's id to a symbol that repeats."
+    ),
+    click.option("--prefix", help="What precedes matrix.mtx, in a 10x folder of several samples."),
 )
 
 
@@ -94,12 +127,27 @@ def run(name: str, arguments: dict[str, Any]) -> None:
         raise click.ClickException(" ".join(str(error).split())) from None
 
 
-@click.group()
+class Command(click.Group):
+    def main(self, *arguments: Any, **options: Any) -> Any:
+        # Redirected output on Windows has an encoding that lacks these signs.
+        plain = {"α": "alpha", "β": "beta", "λ": "lambda", "≈": "~", "²": "^2"}
+
+        def spell(error: Any) -> tuple[str, int]:
+            sign = error.object[error.start]
+            return plain.get(sign, ascii(sign)[1:-1]), error.start + 1
+
+        codecs.register_error("jnmf-spell", spell)
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="jnmf-spell")
+        return super().main(*arguments, **options)
+
+
+@click.group(cls=Command)
 @click.version_option(package_name="jnmf")
 def main() -> None:
     """Non-negative matrix factorization: FILE ≈ W H, with one row per sample.
 
-    FILE is CSV or TSV (also gzipped), xlsx, npy, npz, Matrix Market, h5ad, or 10x output.
+    FILE is CSV, TSV or GCT (also gzipped), xlsx, npy, npz, Matrix Market, h5ad, or 10x output.
     """
 
 

@@ -5,16 +5,15 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
-import jax
 import matplotlib
 import pandas as pd
-import platformdirs
 
 import jnmf
 
 from ..io import Table
 from ..objectives.terms import Objective
 from ..workflows.single import fit_once, with_missing
+from .cache import use_cache
 from .inputs import check_streaming, in_terms_of, objective_builder, read_data, read_weights, say
 from .outputs import Results, check_folder
 
@@ -142,9 +141,7 @@ def run(name: str, arguments: dict[str, Any]) -> None:
         check_streaming(a)
     check_folder(a.out, a.force, [a.file, a.weights, a.uncertainty, getattr(a, "model", None)])
     matplotlib.use("Agg")
-    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
-        jax.config.update("jax_compilation_cache_dir", platformdirs.user_cache_dir("jnmf"))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    use_cache()
     model = None
     if name == "transform":
         model = jnmf.load(a.model / "model.jnmf" if a.model.is_dir() else a.model)

@@ -23,16 +23,25 @@ def say(text: str) -> None:
 
 
 def _read(path: Path, a: SimpleNamespace) -> Table:
-    table = jnmf.io.read(
-        path,
-        header=a.header,
-        labels=a.labels,
-        decimal=a.decimal,
-        encoding=a.encoding,
-        sheet=a.sheet,
-        layer=a.layer,
-        stream=a.stream,
-    )
+    counted = len(a.labels) == 1 and a.labels[0].isdecimal()
+    named = "header drop decimal encoding sheet layer genome gex_only var_names make_unique prefix stream"
+    options: dict[str, Any] = {name: getattr(a, name) for name in named.split()} | {
+        "labels": int(a.labels[0]) if counted else a.labels or None,
+        "skip": [*range(1, a.skip + 1), *a.skip_line] if a.skip_line else a.skip,
+        "feature_types": a.feature_type,
+    }
+    while True:
+        try:
+            table = jnmf.io.read(path, **options)
+            break
+        except jnmf.io.ChoiceError as error:
+            # The weights need not have what is left out of the data.
+            if path == a.file or error.option not in ("drop", "skip", "genome", "feature_types", "prefix"):
+                raise
+            if error.option == "drop" and error.choices:
+                options["drop"] = [name for name in options["drop"] if name in error.choices]
+            else:
+                del options[error.option]
     if a.transpose and not hasattr(table.X, "T"):
         raise ValueError("--stream can transpose only an npy file.")
     return table.T if a.transpose else table

@@ -17,6 +17,8 @@ import pandas as pd
 
 import jnmf
 
+from .inputs import say
+
 NAMES = ("W.csv", "H.csv", "model.jnmf", "report.html", "sweep.csv", "ranks.csv", "stability.csv")
 # The report draws this many components and lists this many rows; the tables have them all.
 SHOWN_COMPONENTS, SHOWN_ROWS = 32, 100
@@ -119,9 +121,8 @@ class Results:
             if not out.exists():
                 draft.rename(out)
                 return written
-            for name in NAMES:
-                if name in written:
-                    (draft / name).replace(out / name)
-                else:  # it would describe an earlier fit
-                    (out / name).unlink(missing_ok=True)
+            for name in written:
+                (draft / name).replace(out / name)
+        if earlier := [name for name in NAMES if name not in written and (out / name).exists()]:
+            say(f"Warning: {out} keeps {', '.join(earlier)} from an earlier run, not of these results.")
         return written
