@@ -54,11 +54,13 @@ def split(text: str, delimiter: str, limit: int = -1) -> list[str]:
 
 
 def _has_spaced_numbers(text: str) -> bool:
-    """Whether spaces alone part it into a first cell and several numbers."""
+    """Whether spaces alone part it into several numbers, perhaps after a label."""
     first, *rest = split(text, " ")
     rest = [cell.strip('"') for cell in rest]
     stray_comma = re.search(r"\D,|,\D", f" {' '.join(rest)} ") or re.match(r'[^"\d][^"]*,', first)
-    return len(rest) > 1 and not stray_comma and not any(map(is_word, rest))
+    return (
+        len(rest) + bool(re.match(r"\d+,\d", first)) > 1 and not stray_comma and not any(map(is_word, rest))
+    )
 
 
 def _delimiter(texts: list[str]) -> tuple[str, int]:

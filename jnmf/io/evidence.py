@@ -8,6 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from .cells import spread
 from .margins import form
@@ -20,8 +21,10 @@ LONG_ROW, LONG_COLUMN, EVEN_RUN = 5, 7, 4
 SIMILAR_SIZE, DWARFING = 5, 20
 # The share of a column of codes that is distinct: a few may repeat.
 DISTINCT = 0.9
-# The one heading that speaks for itself. Numbers are judged under any other.
-ID = re.compile(r"(?i:(.*[\s_.])?id)|.*[a-z]I[Dd]")
+# More headings than this outside a series are just other names, as in any list of genes.
+FEW_HEADINGS = 3
+# A heading that declares its column to be labels. Under any other, the numbers are judged.
+ID = re.compile(r"(?i:(.*[\s_.])?id|index|sample)|.*[a-z]I[Dd]")
 
 
 class Finding(NamedTuple):
@@ -109,13 +112,15 @@ def header_finding(
 
 
 def odd_headings(names: list[str]) -> tuple[np.ndarray, np.ndarray]:
-    """Which of the headings form a numbered series, such as s1, s2, s3; and which few stand out from it."""
+    """Which of the headings form numbered series, such as s1, s2, s3; and which few stand out from them."""
     stems = [re.sub(r"[+-]?\d+([.,]\d+)?", "0", name) for name in names]
-    stem, count = Counter(stem if "0" in stem else None for stem in stems).most_common(1)[0]
-    series = np.array([other == stem for other in stems]) & (count > 1)
-    numbered = np.array(["0" in other for other in stems]) & (stem != "0")
-    few = series.any() and len(names) - count <= max(1, count // 2)
-    return series, ~series & ~numbered & few
+    counts = Counter(stems)
+    series = np.array(["0" in stem and counts[stem] > 1 for stem in stems])
+    others = ~series & np.array([stem != "" for stem in stems])
+    if counts["0"] > 1 and counts["0"] >= len(names) / 2:  # among bare numbers, any word stands out
+        return series, others
+    few = series.any() and others.sum() <= np.clip(series.sum() // 2, 1, FEW_HEADINGS)
+    return series, others & few & np.array(["0" not in stem for stem in stems])
 
 
 def _has_peer(column: np.ndarray, others: np.ndarray, factor: float) -> bool:
@@ -137,9 +142,10 @@ def _never_repeats(whole: np.ndarray) -> bool:
 
 def _follows_another(column: np.ndarray, others: np.ndarray) -> bool:
     """Whether it rises and falls with some other column beyond chance, as codes do not."""
-    ranks = np.nan_to_num(np.column_stack([column, others])).argsort(axis=0).argsort(axis=0)
-    ranks = ranks - (len(ranks) - 1) / 2
-    correlations = ranks[:, 0] @ ranks[:, 1:] / (ranks[:, 0] @ ranks[:, 0])
+    ranks = pd.DataFrame(np.column_stack([column, others])).rank().to_numpy()
+    ranks = np.nan_to_num(ranks - np.nansum(ranks, axis=0) / np.isfinite(ranks).sum(axis=0))
+    lengths = np.linalg.norm(ranks, axis=0)
+    correlations = np.nan_to_num(ranks[:, 0] @ ranks[:, 1:] / (lengths[0] * lengths[1:]))
     chance = (1.3 + np.sqrt(2 * np.log(1 + len(correlations)))) / np.sqrt(len(ranks))  # about 1 in 200
     return bool(correlations.max() > max(0.5, chance))
 
@@ -174,14 +180,14 @@ def code_finding(column: np.ndarray, others: np.ndarray, odd_heading: bool, like
     codes = whole and _distinct(known) >= DISTINCT * len(known)
     ranking = np.median(np.ptp(others, axis=0)) == np.ptp(known)  # where every column ranks the rows
     if codes and _never_repeats(known) and not ranking:
-        return Finding("its whole numbers never repeat, as codes do not")
+        return Finding("like codes, its whole numbers never repeat")
     peer = _has_peer(column, others, SIMILAR_SIZE if likely or odd_heading else DWARFING)
     if (peer or not odd_heading) and _follows_another(column, others):
         return None
     if whole and np.median(known) > DWARFING * max(_size(others).max(), 1):
         return Finding("its whole numbers dwarf the rest", sure=bool(codes and odd_heading))
-    if codes and (odd_heading or (not peer and len(known) >= EVEN_RUN)):
-        return Finding("it holds distinct whole numbers, as codes are")
+    if codes and (odd_heading or (not peer and len(known) > (2 if likely else 3))):
+        return Finding("it alone holds distinct whole numbers of that size")
     if odd_heading and not peer and (whole or others.shape[1] > 2):
         return Finding("both its heading and its numbers are unlike the rest")
     return None

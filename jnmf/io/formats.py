@@ -1,6 +1,6 @@
 """Which reader takes which file."""
 
-import operator
+import numbers
 from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -82,8 +82,7 @@ def read(
 
         if kind in (*TEXT, ".xlsx"):
             layout = Layout(header, _labels(labels), _names(drop), decimal)
-            skipped = range(operator.index(skip) + 1) if _is_count(skip) else set(skip)  # type: ignore[arg-type]
-            table = _table(path, layout, skipped, encoding, sheet)
+            table = _table(path, layout, _skipped(skip), encoding, sheet)
         elif kind == "folder":
             table = tenx.read_folder(path, choices)
         elif kind == ".h5":
@@ -125,15 +124,25 @@ def _is_count(value: Any) -> bool:
 
 
 def _names(names: Any) -> tuple[str, ...]:
-    return (str(names),) if isinstance(names, str) or _is_count(names) else tuple(map(str, names))
+    if names is None:
+        return ()
+    return tuple(map(str, [names] if isinstance(names, str) or _is_count(names) else names))
 
 
 def _labels(labels: Any) -> int | tuple[str, ...] | None:
-    if labels is None or not _is_count(labels):
-        return None if labels is None else _names(labels)
-    if labels < 0:
-        raise ReadError(f"labels counts columns, so it cannot be {labels}.")
-    return operator.index(labels)
+    if labels is None:
+        return None
+    return _count("labels", labels) if _is_count(labels) else _names(labels)
+
+
+def _skipped(skip: Any) -> Container[int]:
+    return range(_count("skip", skip or 0) + 1) if _is_count(skip) else {_count("skip", n) for n in skip}
+
+
+def _count(option: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or value < 0:
+        raise ChoiceError(f"{option} takes whole numbers from 0, not {value!r}.", option, value)
+    return int(value)
 
 
 def _check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:

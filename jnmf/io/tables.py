@@ -165,6 +165,7 @@ def _refuse_words(cells: Cells, lines: list[int], names: list[str], data: list[i
         )
         if len(data) > 1 and 2 * words[i].sum() > len(data):
             advice = f"If the line is no data, leave it out with skip=[{line}] (--skip-line {line})"
+            advice += f"; if it is the header, skip those above it with {spelled('skip', line - 1)}"
         if not is_word(text):
             advice = "Other numbers in the table have another decimal mark. Use one mark throughout"
         reason = f"{cells.cell_name(line, place)}, {names[place]!r}, holds {text!r}, which is not a number."

@@ -75,12 +75,13 @@ def test_a_header_of_numbers_is_never_fitted(tmp_path, values, rows, header):
     ("name", "column"),
     [("Wavelength (nm)", np.linspace(901.85, 1700, 30).round(2)), ("labels", RANDOM.integers(0, 3, 30))],
 )
-def test_a_second_label_column_is_never_fitted(tmp_path, name, column):
-    frame = pd.DataFrame(COUNTS)
+@pytest.mark.parametrize("width", [2, 3, 4])
+def test_a_second_label_column_is_never_fitted(tmp_path, name, column, width):
+    frame = pd.DataFrame(X := COUNTS[:, :width])
     frame.insert(0, name, column)
     samples = [f"{i} {label}" for i, label in enumerate(column)]
-    assert_table(read_or_answer(tmp_path, frame.to_csv(), labels=2), COUNTS, samples, range(4))
-    assert_table(read(tmp_path, frame.to_csv(), drop=name), COUNTS, range(30), range(4))
+    assert_table(read_or_answer(tmp_path, frame.to_csv(), labels=2), X, samples, range(width))
+    assert_table(read(tmp_path, frame.to_csv(), drop=name), X, range(30), range(width))
 
 
 @pytest.mark.parametrize("place", [0, 4])
@@ -114,6 +115,12 @@ def test_a_sum_of_the_others_is_never_fitted(tmp_path, place, name):
 def test_ordinary_tables_are_just_read(tmp_path, values, headings):
     content = pd.DataFrame(values, columns=headings).to_csv(index=False, header=headings is not None)
     assert_table(read(tmp_path, content), values, None, headings)
+
+
+def test_gene_names_are_no_series_with_exceptions(tmp_path):
+    names = ["MYC", "ACTB", "KRAS", "EGFR", *(f"RPL{j}" for j in range(36))]
+    X = np.random.default_rng(1).poisson(5, (30, 40))
+    assert_table(read(tmp_path, pd.DataFrame(X, columns=names).to_csv(index=False)), X, None, names)
 
 
 def test_labels_columns_and_lines_can_be_named(tmp_path):
