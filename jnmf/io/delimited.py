@@ -20,6 +20,7 @@ DELIMITERS = "\t;|,"
 BLANK = re.compile(rf'[{DELIMITERS}"\s]*')
 # The delimiter is chosen on lines from all over the file: this many, or fewer if they are long.
 SAMPLED_LINES, SAMPLED_CHARACTERS = 200, 200_000
+MARK_LINES = 20
 
 
 def read_lines(path: Path, encoding: str) -> dict[int, str]:
@@ -145,14 +146,20 @@ class DelimitedCells(Cells):
         return {place: cells[i :: len(places)] for i, place in enumerate(places)}
 
     def decimal_mark(self, lines: list[int]) -> str:
-        texts = (self.texts[line] for line in lines)
-        if self.delimiter == ",":
-            texts = (" ".join(text[: text.rfind('"')].split('"')[1::2]) for text in texts if '"' in text)
-        semicolons = self.delimiter == ";"
-        mark = re.compile(r"[.,]\d" if semicolons else r",\d")
-        if not any(map(mark.search, texts)):
+        def has_mark(text: str) -> bool:
+            if self.delimiter == ",":  # a decimal comma is then inside quotation marks
+                return '"' in text and bool(
+                    re.search(r",\d", " ".join(text[: text.rfind('"')].split('"')[1::2]))
+                )
+            after_label = text.find(self.delimiter) if text[0].isalpha() else 0
+            return text.find(".", after_label) >= 0 or text.find(",", after_label) >= 0
+
+        marked = [line for line in lines if has_mark(self.texts[line])]
+        if not marked:
             return "."
-        return decimal_mark(((line, self.row(line)) for line in lines), semicolons)
+        # The first lines show what the numbers around those with a mark are like.
+        sample = sorted({*lines[:MARK_LINES], *(marked[i] for i in spread(len(marked), SAMPLED_LINES))})
+        return decimal_mark(((line, self.row(line)) for line in sample), semicolons=self.delimiter == ";")
 
     def numbers(self, lines: list[int], width: int, decimal: str) -> tuple[np.ndarray, np.ndarray]:
         if not lines:

@@ -35,22 +35,29 @@ ENOUGH_MARKS = 200
 
 
 def decimal_mark(rows: Iterable[tuple[int, Sequence[Cell]]], semicolons: bool) -> str:
-    """`1,5` and `1.234,5` show a comma, and `1.5` a point, but `1,234` alone shows nothing."""
+    """`1,5` and `1.234,5` show a comma, and `1.5` a point, but `1,234` alone shows nothing.
+
+    Nor does `1.234`, between semicolons or in a column whose other numbers are whole.
+    """
     votes: Counter[str] = Counter()
-    doubt = None
-    for line, row in rows:
-        for cell in row:
-            if not isinstance(cell, str) or not (match := MARKED.fullmatch(cell)) or DATE.fullmatch(cell):
-                continue
-            mark, other = match[1], "." if match[1] == "," else ","
-            if UNCLEAR.fullmatch(cell):
-                doubt = doubt or ((line, cell) if semicolons or mark == "," else None)
-            elif cell.count(mark) == 1:
-                votes[mark] += 1
-            elif GROUPED[other].fullmatch(cell):
-                votes[other] += 1
+    unclear: dict[int, tuple[int, str]] = {}  # the first such cell of each column, and its line
+    whole_columns = set()
+    for count, (line, row) in enumerate(rows):
+        for place, cell in enumerate(row):
+            if count and as_label(cell).isdigit():  # the first row may be a header
+                whole_columns.add(place)
+            elif isinstance(cell, str) and (match := MARKED.fullmatch(cell)) and not DATE.fullmatch(cell):
+                mark, other = match[1], "." if match[1] == "," else ","
+                if UNCLEAR.fullmatch(cell):
+                    unclear.setdefault(place, (line, cell))
+                elif cell.count(mark) == 1:
+                    votes[mark] += 1
+                elif GROUPED[other].fullmatch(cell):
+                    votes[other] += 1
         if votes.total() >= ENOUGH_MARKS:
             break
+    doubts = (at for place, at in unclear.items() if semicolons or "," in at[1] or place in whole_columns)
+    doubt = next(doubts, None)
     if doubt and not votes:
         raise AmbiguousFileError(
             f"in {doubt[1]!r} on line {doubt[0]}, the mark could be decimal or could group thousands. Give "

@@ -23,7 +23,7 @@ def interpret(cells: Cells, layout: Layout) -> Table:
     notes: list[str] = []
     lines, width = table_lines(cells, notes)
     layout = recognise_header([as_label(cell) for cell in cells.row(lines[0])], layout)
-    decimal = layout.decimal or cells.decimal_mark(lines[1:] + lines[:1])
+    decimal = layout.decimal or cells.decimal_mark(lines)
     headings, lines, body = _header_and_body(cells, lines, width, layout, decimal, notes)
     if layout.shape not in (None, body.values.shape):
         raise DamagedFileError(
@@ -51,7 +51,7 @@ def interpret(cells: Cells, layout: Layout) -> Table:
         samples = pd.Index([*map(" ".join, zip(*parts, strict=True))], name=name)
     features = pd.Index([headings[j] for j in data]) if headings else None
     X = body.values.take(data, axis=1)
-    _refuse_totals(X, samples, features, lines, only_named=layout.labels is not None)
+    _check_totals(X, samples, features, lines, layout.labels is not None, notes)
     remarks = {
         f"it is {layout.format}, whose columns are samples: .T (--transpose) makes them rows": layout.format,
         "there is no header": not header,
@@ -172,8 +172,13 @@ def _refuse_words(cells: Cells, lines: list[int], names: list[str], data: list[i
         raise CellError(f"{reason} {advice}.", line, place + 1, str(text))
 
 
-def _refuse_totals(
-    X: np.ndarray, samples: pd.Index | None, features: pd.Index | None, lines: list[int], only_named: bool
+def _check_totals(
+    X: np.ndarray,
+    samples: pd.Index | None,
+    features: pd.Index | None,
+    lines: list[int],
+    only_named: bool,
+    notes: list[str],
 ) -> None:
     if samples is not None and (i := total_at(samples, X, only_named)) is not None:
         what, name, advice = "row", samples[i], f"skip=[{lines[i]}] (--skip-line {lines[i]})"
@@ -183,5 +188,8 @@ def _refuse_totals(
         return
     reason = f"the {what} {name!r} is the sum of the others. Leave it out with {advice}."
     if not TOTAL.fullmatch(name):
+        if what == "column" and i:  # source apportionment fits a total mass in that place on purpose
+            notes.append(f"the last column, {name!r}, is the sum of the others; {advice} leaves it out")
+            return
         reason += " If it is data, say how many columns are labels, with labels= (--labels)."
     raise AmbiguousFileError(reason, "skip" if what == "row" else "drop")

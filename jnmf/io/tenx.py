@@ -52,7 +52,8 @@ def read_folder(folder: Path, choices: Choices) -> Table:
 
     def lines(path: Path) -> pd.DataFrame:
         with naming(path), decoding():
-            return pd.read_csv(path, sep="\t", header=None, dtype=str, keep_default_na=False)
+            cells = pd.read_csv(path, sep="\t", header=None, dtype=str, keep_default_na=False)
+        return cells.apply(lambda column: column.str.strip())
 
     barcodes = lines(find("barcodes.tsv"))[0]
     features = lines(find("features.tsv", "genes.tsv")).rename(columns={0: "id", 1: "name", 2: "type"})

@@ -18,7 +18,7 @@ from ..labelled import listed
 from .cells import Cells
 from .errors import AmbiguousFileError, CellError, ChoiceError, FileTooLargeError, ReadError, decoding
 from .limits import SHEET_CELLS, check_bytes
-from .numbers import MISSING, Cell, decimal_mark, parse
+from .numbers import MARKED, MISSING, Cell, decimal_mark, parse
 
 # The format has no more, but a file can claim to.
 LAST_ROW = 2**20
@@ -123,7 +123,9 @@ class SheetCells(Cells):
         return [self.rows[line].get(place, "") for line in lines]
 
     def decimal_mark(self, lines: list[int]) -> str:
-        return decimal_mark(((line, [*self.rows[line].values()]) for line in lines), semicolons=False)
+        if not any(isinstance(c, str) and MARKED.fullmatch(c) for n in lines for c in self.rows[n].values()):
+            return "."
+        return decimal_mark(((line, self.row(line)) for line in lines), semicolons=False)
 
     def numbers(self, lines: list[int], width: int, decimal: str) -> tuple[np.ndarray, np.ndarray]:
         values, words = np.full((len(lines), width), np.nan), np.zeros((len(lines), width), bool)

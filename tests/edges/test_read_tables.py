@@ -85,12 +85,15 @@ def test_a_second_label_column_is_never_fitted(tmp_path, name, column, width):
 
 
 @pytest.mark.parametrize("place", [0, 4])
-@pytest.mark.parametrize("name", ["Total", "Gesamt"])
-def test_a_sum_of_the_others_is_never_fitted(tmp_path, place, name):
+@pytest.mark.parametrize("name", ["Total", "Mass"])
+def test_a_sum_of_the_others_is_pointed_out(tmp_path, place, name):
     frame = pd.DataFrame(AMOUNTS, GENES, TISSUES)
     frame.insert(place, name, AMOUNTS.sum(axis=1).round(3))
-    with pytest.raises(AmbiguousFileError, match=f"drop='{name}'"):
-        read(tmp_path, frame.to_csv())
+    if (place, name) == (4, "Mass"):
+        assert "drop='Mass'" in read(tmp_path, frame.to_csv()).notes[0]
+    else:
+        with pytest.raises(AmbiguousFileError, match=f"drop='{name}'"):
+            read(tmp_path, frame.to_csv())
     assert_table(read(tmp_path, frame.to_csv(), drop=name), AMOUNTS, GENES, TISSUES)
     with pytest.raises(AmbiguousFileError, match=rf"skip=\[{place + 2}\]"):
         read(tmp_path, frame.T.to_csv())
@@ -223,6 +226,14 @@ def test_a_last_sample_with_no_values_is_no_footnote(tmp_path, ending, samples):
 def test_faults_that_would_lose_a_row_are_named(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content)
+
+
+def test_a_point_among_counts_could_group_thousands(tmp_path):
+    content = "id\ta\tb\n" + "".join(f"s{i}\t{i % 7}\t{i % 5}\n" for i in range(500)) + "last\t1.885\t2\n"
+    with pytest.raises(AmbiguousFileError, match=r"'1\.885' on line 502"):
+        read(tmp_path, content)
+    assert [read(tmp_path, content, decimal=mark).X[-1, 0] for mark in ".,"] == [1.885, 1885]
+    assert read(tmp_path, "id\ta\tb\nx\t1.885\t2\ny\t12.500\t1\n").X.tolist() == [[1.885, 2], [12.5, 1]]
 
 
 def workbook(tmp_path, rows, edit=None, **cells):
