@@ -78,7 +78,7 @@ def decoding(fault: str = "it is cut short or damaged, or is not what its name s
     """Surrounds a library's work on a file's bytes, where damage surfaces as any kind of exception."""
     try:
         yield
-    except ReadError:
+    except (ReadError, Warning):
         raise
     except PermissionError as error:
         raise ReadError(f"it cannot be opened: {error.strerror}.") from error

@@ -10,10 +10,11 @@ from ..data.stored import as_matrix
 from ..labelled import Table
 from . import tenx
 from .arrays import read_matrix_market, read_npy, read_npz
-from .delimited import DelimitedCells, read_lines
+from .delimited import DelimitedCells
 from .disk import h5ad_on_disk, read_h5ad
 from .errors import ChoiceError, DamagedFileError, ReadError, decoding, naming
 from .layouts import Layout, recognise_lines
+from .lines import read_lines
 from .tables import interpret
 
 TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".gct")

@@ -46,11 +46,8 @@ def has_header(first: list[Cell], below: Body, decimal: str, label_count: int, n
     lead = int(min([used[0], *np.flatnonzero(worded), *range(label_count)]))
     corner = as_label(first[lead]) if lead < used[0] or first[lead] == "" else None
     used = [j for j in used if j != lead or corner is None]
-    labels = (
-        [as_label(cell) for cell in below.column(lead)[: evidence.SAMPLED_ROWS]] if lead not in used else []
-    )
-    if corner == "" and not worded[lead] and not label_count:
-        labels = []
+    labelled = corner is not None and (worded[lead] or label_count)
+    labels = [*map(as_label, below.column(lead)[: evidence.SAMPLED_ROWS])] if labelled else []
     finding = evidence.header_finding(top[used], values[:, used], corner, labels) if used else None
     if finding is None:
         return False

@@ -8,10 +8,10 @@ import pandas as pd
 
 from ..labelled import Table, listed
 from .cells import Cells
-from .delimited import DELIMITERS, split, wrong_width
 from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, ReadError, spelled
 from .labels import TOTAL, Body, has_header, label_columns, total_at
 from .layouts import Layout, recognise_header
+from .lines import DELIMITERS, split, wrong_width
 from .margins import table_lines
 from .numbers import Cell, as_label, has_numbers, is_word, parse
 

@@ -1,5 +1,6 @@
 """Tables whose layout has to be worked out, or is given."""
 
+import csv
 import gzip
 import pickle
 import re
@@ -120,6 +121,14 @@ def test_ordinary_tables_are_just_read(tmp_path, values, headings):
     assert_table(read(tmp_path, content), values, None, headings)
 
 
+def test_a_very_wide_table_with_quoted_names(tmp_path):
+    frame = pd.DataFrame(np.random.default_rng(1).poisson(2, (3, 20_000)), ["x", "y", "z"]).add_prefix(
+        "gene "
+    )
+    content = frame.to_csv(sep="\t", quoting=csv.QUOTE_NONNUMERIC)
+    assert_table(read(tmp_path, content), frame, frame.index, frame.columns)
+
+
 def test_gene_names_are_no_series_with_exceptions(tmp_path):
     names = ["MYC", "ACTB", "KRAS", "EGFR", *(f"RPL{j}" for j in range(36))]
     X = np.random.default_rng(1).poisson(5, (30, 40))
@@ -220,6 +229,7 @@ def test_a_last_sample_with_no_values_is_no_footnote(tmp_path, ending, samples):
         ('id,a,b\nw,1,2\n",1,2\n",3,4\nz,5,6\n', "line 3 opens a quotation mark"),
         ("id;a;b\nx;1,5;2,5\ny;3.5;4,5\n", "holds '3.5'.*another decimal mark"),
         ("id,a,b\ns1,1,2\ns2,3,4\ns3", "line 4 has 1 cells"),
+        pytest.param('id,a\n"x,1\n' + "y,2\n" * 50_000 + 'z",3\n', "line 2 ", id="a long quotation"),
         ("id,a,b\n,mg,mg\nx,1,2\ny,3,4\n", r"skip=\[2\]"),
     ],
 )
