@@ -71,7 +71,7 @@ def finish_rows(
     exact = half.problem.loss.squared and not loss.X.weighted
     usual: PerRow = jnp.ones_like(F[0]) if exact else divide(loss.size.mass, across(times_R(F) ** 2))
     usual = jnp.where(usual > 0, usual, 1)[None, None]
-    own_hessians = not exact and 1 < rank and rank**2 * max(loss.X.shape) <= HESSIAN_CELLS
+    own_hessians = not exact and rank > 1 and rank**2 * max(loss.X.shape) <= HESSIAN_CELLS
 
     def hessian(F: Factor) -> Array:
         """Each row's, in the orthogonal basis: as a matrix, or else as its diagonal."""
