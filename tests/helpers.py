@@ -110,3 +110,26 @@ def matched(H, truth):
 def violation(F, gradient):
     """Of the Kuhn-Tucker conditions: zero only if `gradient ≥ 0` and `F ∘ gradient = 0`."""
     return np.abs(np.minimum(F, gradient)).max()
+
+
+def degrees(H, truth):
+    return np.degrees(np.arccos(np.minimum(matched(H, truth), 1)))
+
+
+def peaks(rank, width, features=120):
+    """Spectra that overlap more, and so have a larger condition number, the wider they are."""
+    centres = np.linspace(0.15, 0.85, rank)[:, None]
+    return (1 / (1 + ((np.linspace(0, 1, features) - centres) / width) ** 2) ** 2).astype(np.float32)
+
+
+def mixtures(seed=0, samples=150):
+    """Noisy mixtures of three sources, none of them near pure, so that only a penalty picks the solution."""
+    rng = np.random.default_rng(seed)
+    sources = rng.gamma(2, 1, 60) * rng.uniform(0.5, 1, (3, 60)) * (rng.random((3, 60)) < 0.6)
+    X = rng.uniform(0.25, 1, (samples, 3)) @ sources
+    X = np.abs(rng.normal(X, 0.01 * X.mean()))
+    return (X / np.sqrt((X**2).sum(axis=1).mean())).astype(np.float32), sources
+
+
+def log_volume(H):
+    return jnp.linalg.slogdet(H @ H.T + 0.1 * jnp.eye(len(H)))[1]

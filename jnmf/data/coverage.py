@@ -44,7 +44,7 @@ def _observed_cells(X: Stored, weights: Weights) -> tuple[np.ndarray, np.ndarray
 
 
 def is_complete(X: Stored, weights: Weights | None, every_column: bool) -> bool:
-    """Whether it is known that no cell is missing from a row with any, in `every_column` or those with any."""
+    """Whether each row is known to be whole or empty: over `every_column`, or over those with any weight."""
     if weights is None or not weights.can_miss_cells:
         return True
     if is_traced((X, weights)):

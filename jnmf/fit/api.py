@@ -60,8 +60,9 @@ def factorize(
             the objective has its own hold on scale. `"H"` always does, and `None` never.
         fixed: Known components: the first rows of `H`, with NaN in any entry to be learnt. A pair
             `(W, H)` fixes entries of both factors; either may be `None`.
-        tol: Stop once `fit.kkt` is this small. The default depends on the loss. With `0`, exactly
-            `max_steps` steps are taken and nothing more is done.
+        tol: Stop once `fit.kkt` is this small and the objective has levelled off, by a bound in
+            proportion. The default depends on the loss. With `0`, exactly `max_steps` steps are taken
+            and nothing more is done.
         max_steps: The most steps to take in this call. The default depends on the solver.
         adjoint: How the fit is differentiated.
         allow_negative: Accept negative entries in `X`, as noisy measurements have.
@@ -175,7 +176,8 @@ def transform(
         typical = non_negative(typical, "typical").astype(shapes.dtype)
         if typical.shape != (len(H),):
             raise ValueError(
-                f"typical needs one coefficient for each of {len(H)} components, such as fit.W.mean(axis=0), but has shape {typical.shape}."
+                f"typical needs one coefficient for each of {len(H)} components, such as "
+                f"fit.W.mean(axis=0), but has shape {typical.shape}."
             )
     valid = objective.valid() & all_non_negative((H, typical))
     quiet = return_solved or is_traced(tol) or tol == 0

@@ -28,7 +28,7 @@ class Round(NamedTuple):
     unsolved: Array
     slopes: Slopes | None
     moving: Array
-    count: Array
+    steps: Array
 
 
 def solve_W(
@@ -77,7 +77,7 @@ def solve_new_rows(
     half = (problem.near(pair) if warm else problem).half(W_SIDE, pair)
 
     def one_round(now: Round) -> Round:
-        acts = warm | (now.count > 0)
+        acts = warm | (now.steps > 0)
         terms = tuple(replace(t, strength=t.strength * acts) if t.traps else t for t in problem.penalties)
         W, unsolved = solve_W(
             replace(problem, penalties=terms, slopes=now.slopes), solver, (now.W, H), tol, limit, True
@@ -87,12 +87,12 @@ def solve_new_rows(
         if slopes is not None and now.slopes is not None:
             new, old = (s.missing / s.observed for s in (slopes, now.slopes))
             moving |= half.pooled(jnp.abs(new - old) > 10 * tol * (new + NEGLIGIBLE_WEIGHT))[0] > 0
-        return Round(W, unsolved, slopes, now.moving & moving, now.count + 1)
+        return Round(W, unsolved, slopes, now.moving & moving, now.steps + 1)
 
     slopes = half.loss.slopes if isinstance(half.loss, Shrunk) else None
     every = jnp.ones(rows, bool)
     start = Round(pair[W_SIDE] if warm else even_start(half), every, slopes, every, jnp.int32(0))
     last = lax.while_loop(
-        lambda now: (now.moving.sum(dtype=H.dtype) > 0) & (now.count < ROUNDS), one_round, start
+        lambda now: (now.moving.sum(dtype=H.dtype) > 0) & (now.steps < ROUNDS), one_round, start
     )
     return last.W, last.unsolved

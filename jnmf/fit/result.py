@@ -32,7 +32,7 @@ class Status(enum.IntEnum):
     """How a fit ended."""
 
     CONVERGED = 0
-    """`kkt` is within `tol`."""
+    """It is settled: `kkt` is within `tol`, and the last half of the steps gained next to nothing."""
     MAX_STEPS = 1
     """It ran out of steps. Pass the fit as `init` to go on."""
     COLLAPSED = 2
@@ -66,7 +66,7 @@ class Fit(eqx.Module):
         W: The coefficients, samples x rank.
         H: The components, rank x features.
         value: `objective(X, W, H)`.
-        loss: The part of `value` that is not penalty.
+        loss: The misfit on the observed cells, without penalties.
         kkt: The scale-free stationarity residual, which `tol` bounds.
         steps: How many steps were taken, including those of a fit that this one continued.
         state: Opaque; it lets `factorize(..., init=fit)` continue exactly.

@@ -144,8 +144,8 @@ def random(problem: Problem, rank: int, key: Any) -> Pair:
     mass = X.row_sums(jnp.abs)
     size = root(divide(mass.sum(), (W * X.project_weights(H)).sum(), 1))
     if problem.loss.takes_negative:
-        # Where much of the data is negative, no sample may have any use for a flat component. Each then starts
-        # as the positive part of one sample instead, and from coefficients too small to crowd out the others.
+        # Where much of the data is negative, no sample may have any use for a flat component. Each then
+        # starts as the positive part of one sample, which alone has much of it.
         sums = X.row_sums(lambda x: x)
         samples = jax.nn.one_hot((draws[:, :n] * (sums + mass > 0)[None]).argmax(axis=1), n, dtype=X.dtype)
         parts = jnp.maximum(X.unweighted().T.project(samples), 0)

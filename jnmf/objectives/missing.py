@@ -6,7 +6,7 @@ objective also draws those cells towards a baseline `B`, a level for each row ti
     L + λ M,    M = ½ Σ over the missing cells of ω (WH − B)²,    λ = strength · L / (L + q L₀)
 
 `L₀` is the baseline's own loss, and `q` falls from one to zero as the fit's parameters come to match the
-observed cells in number. λ vanishes on data that is really fitted exactly, but not on data that is overfitted.
+observed cells in number. λ vanishes where data is really fitted exactly, but not where it is overfitted.
 """
 
 from dataclasses import dataclass, replace
@@ -127,7 +127,7 @@ class Shrinkage:
         return Shrunk(loss.loss, loss.X, loss.G, loss.size, loss, cells, slopes)
 
     def at(self, pair: "Pair", losses: PerRow | None) -> tuple[Array, Slopes]:
-        """`λ M` and the slopes, from each row's loss. Without those, the slopes of a fit that explains nothing."""
+        """`λ M` and the slopes, from each row's loss; or without those, for a fit that explains nothing."""
         (W, H), (cells, columns) = pair, self.cells
         live = H.any(axis=1) if self.by_row else H.any(axis=1) & W.any(axis=1)
         rank, rows = live.sum(dtype=H.dtype), self._pooled((cells > 0).astype(H.dtype))
@@ -188,7 +188,7 @@ class MissingCells(NamedTuple):
 
 @dataclass(frozen=True)
 class Shrunk(Partial):
-    """The loss on the observed cells plus `M`, each times its slope. Whatever lowers this lowers `L + λ M`."""
+    """The loss on the observed cells plus `M`, each times its slope. What lowers this lowers `L + λ M`."""
 
     observed: Partial
     missing: MissingCells

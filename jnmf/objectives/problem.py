@@ -82,7 +82,7 @@ class Problem:
         return Half(self, side, G, loss)
 
     def feature_scales(self, H: Factor) -> Array:
-        """How much an error in each feature counts: the root of the loss's typical curvature, up to a factor."""
+        """How much an error in each feature counts: the root of the loss's curvature, up to a factor."""
         scales = jnp.ones_like(H[0])
         if not self.loss.squared:
             typical = divide(H, H.sum(axis=1, keepdims=True)).mean(axis=0)

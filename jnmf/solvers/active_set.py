@@ -30,7 +30,7 @@ class Search(NamedTuple):
     support: Mask
     careful: Array
     going: Array
-    count: Array
+    steps: Array
 
 
 def best_change(
@@ -42,10 +42,10 @@ def best_change(
     free: Mask,
     simplex: bool,
 ) -> Vector:
-    """The `Δ` that minimises `½‖AΔ + b‖² + slopeᵀΔ + ½ ridgeᵀΔ²` with `w + Δ ≥ 0`, by Lawson and Hanson's method.
+    """The `Δ` that minimises `½‖AΔ + b‖² + slopeᵀΔ + ½ ridgeᵀΔ²` with `w + Δ ≥ 0`.
 
-    Only `free` entries change, and on a `simplex` their sum does not. Working on the change lets a second
-    call correct the rounding errors of the first.
+    Only `free` entries change, and on a `simplex` their sum does not. This is Lawson and Hanson's method.
+    Working on the change lets a second call correct the rounding errors of the first.
     """
     rank = len(w)
     lengths = root((A * A).sum(axis=0) + ridge)
@@ -67,7 +67,7 @@ def best_change(
         return jnp.where(support, -solve_triangular(R, target + multiplier * by_sum), dropped), multiplier
 
     def iterate(search: Search) -> Search:
-        change, support, careful, _, count = search
+        change, support, careful, _, steps = search
         wanted, multiplier = on_support(support)
         blocked = support & (w + wanted <= 0)
         # Either go as far as the first bound, and drop that entry,
@@ -86,11 +86,11 @@ def best_change(
             jnp.where(stopped, support & ~leaving, support | entering),
             careful | ~stopped,
             going,
-            count + 1,
+            steps + 1,
         )
 
     start = Search(jnp.zeros_like(w), free & (w > 0), jnp.array(False), free.any(), jnp.int32(0))
-    return lax.while_loop(lambda search: search.going & (search.count < 4 * rank), iterate, start).change
+    return lax.while_loop(lambda search: search.going & (search.steps < 4 * rank), iterate, start).change
 
 
 def best_changes(
@@ -98,7 +98,7 @@ def best_changes(
 ) -> Float[Array, "rank rows"]:
     """`best_change` for each row, whose loss has the gradient `Rᵀ g` and the Hessian `Rᵀ B R`.
 
-    The lines of `problems` are `g`, `slope`, `ridge`, `w`, `free`, and then `B`: its rows, or only its diagonal.
+    The lines of `problems` are `g`, `slope`, `ridge`, `w`, `free`, and the rows of `B` or its diagonal.
     """
 
     def one(problem: Array) -> Vector:

@@ -2,7 +2,7 @@
 
 Those work on `G Gᵀ`, which squares the condition number. Here each step is a Newton step in the basis of a QR
 factor of `G`, from true residuals. For an unweighted squared loss it is exact, and the next one only corrects
-its rounding. Where the rows' own Hessians would take too much room, they are taken to have that factor's shape.
+its rounding. Where the rows' own Hessians would take too much room, they all get that factor's shape.
 """
 
 import functools
@@ -35,7 +35,7 @@ def independence(G: Factor) -> Array:
 
 
 class Point(NamedTuple):
-    """`F`, the loss there, the loss's gradient in the orthogonal basis, the penalty's, and the loss's Hessian."""
+    """`F`, its loss, and the derivatives there. Those of the loss are in the orthogonal basis."""
 
     F: Factor
     loss: Array
@@ -54,7 +54,7 @@ class Descent(NamedTuple):
     change: Factor
     stiffness: Array
     gain: Array
-    count: Array
+    steps: Array
 
 
 def finish_rows(
@@ -88,7 +88,7 @@ def finish_rows(
     solve = functools.partial(best_changes, half.feasible.axis is not None)
 
     def step(now: Descent) -> Descent:
-        old, change, first = now.point, now.change, now.count == 0
+        old, change, first = now.point, now.change, now.steps == 0
         trial = half.feasible.enter(jnp.maximum(old.F + change, 0))
         model, values = half.model(trial), loss.values(trial)
         new = Point(
@@ -133,7 +133,7 @@ def finish_rows(
         change = loss.X.map_rows(
             solve, jnp.concatenate([jnp.stack(parts), stiffness[None] * point.hessian]), R
         )
-        return Descent(point, change, stiffness, gain, now.count + 1)
+        return Descent(point, change, stiffness, gain, now.steps + 1)
 
     zeros, ones = jnp.zeros_like(F), jnp.ones_like(pooled(F[0]))
     start = Descent(
@@ -144,7 +144,7 @@ def finish_rows(
         jnp.int32(0),
     )
     last = lax.while_loop(
-        lambda now: ((now.gain > AIM).sum(dtype=F.dtype) > 0) & (now.count <= limit), step, start
+        lambda now: ((now.gain > AIM).sum(dtype=F.dtype) > 0) & (now.steps <= limit), step, start
     )
     return last.point.F, last.gain > 1
 

@@ -58,7 +58,7 @@ class Sample:
         # they count as themselves.
         candidates = H, self._job(rows, len(H), objective, options).components()
         weights = np.where(np.arange(rows.shape[0]) < self.rows.shape[0], 1, self.share).astype(H.dtype)
-        weighted, fits = objective.with_weights(Weights(weights[None])), []
+        weighted, fits = objective.with_weights(Weights().times(rows=weights)), []
         for candidate in candidates:
             start = online.opening(candidate, True)
             X = self.place_block(rows, rows.shape[0]).X

@@ -49,8 +49,8 @@ def _unit(H: np.ndarray) -> np.ndarray:
     return H / np.where(lengths > 0, lengths, 1)
 
 
-def feature_scales(X: Stored, objective: Objective, H: np.ndarray) -> np.ndarray:
-    """How much each feature counts in the loss. Components are compared with their features scaled by this."""
+def feature_scales(X: Stored, objective: Objective, H: Any) -> np.ndarray:
+    """How much each feature counts in the loss, which is the metric in which components are compared."""
     X, loss = as_sharded(X), Objective((replace(objective.loss, shrinks=False),))
     return np.asarray(_feature_scales(X, loss.fitted_to(Shapes.read(X, len(H))), H))
 
@@ -206,7 +206,7 @@ def consensus(
         return factorize(design.X, rank, objective, **design.options | last)
 
     # Medians over different minima can fit worse than any of them. The runs are then narrowed down to those
-    # nearest the most central one. The values of resampled runs say nothing of the data, so that one is refitted.
+    # nearest the most central one. Resampled runs were fitted to other data, so that one stands in for them.
     worst = fitted(numbers == central).value if resample else max(runs[i].value for i in numbers[kept])
     nearest = np.argsort(-(aligned.components * aligned.components[central]).sum(axis=(1, 2)), kind="stable")
     while (fit := fitted(kept)).value > worst + SLACK * abs(fit.loss) and kept.sum() > 1:

@@ -37,9 +37,9 @@ def factorize_stream(
 ) -> Fit:
     """Factorize `X` a block of rows at a time. Memory holds a few blocks and the factors.
 
-    It starts from a fit to a sample of the rows and to those that the sample explains worst. Each pass then
-    improves `W` block by block, and `H` from sums over the blocks. One more pass solves for `W`, or with `tol=0` only improves it. The
-    result's `steps` counts the others.
+    It starts from a fit to a sample of the rows, and to the rows that this explains worst. Each pass then
+    improves `W` block by block, and `H` from sums over the blocks. One more pass solves for `W`, or with
+    `tol=0` only improves it. The result's `steps` counts the others.
 
     Args:
         X: Anything with a `shape` whose rows can be sliced, such as a memory map, an HDF5 dataset or

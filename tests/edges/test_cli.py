@@ -152,3 +152,21 @@ def test_stream_takes_a_transposed_npy_and_names_what_it_cannot_take():
         ("data.npy --checkpoint saved", "--checkpoint needs --stream"),
     ]:
         assert message in run(f"fit {arguments} --rank 3 --out other", 1)
+
+
+def test_sparsity_under_kl_gives_zeros_and_keeps_the_counts():
+    rng = np.random.default_rng(0)
+    amounts = rng.uniform(500, 2000, (40, 4)) * (rng.random((40, 4)).argsort(axis=1) < 2)
+    counts = pd.DataFrame(rng.poisson(amounts @ rng.dirichlet(np.full(20, 0.2), 4)), None, FRAME.columns)
+    counts.rename(index="s{}".format).to_csv("counts.csv")
+    run("fit counts.csv --rank 4 --loss kl --beta 10 --out out")
+    W, H = table("out/W.csv"), table("out/H.csv")
+    assert (W == 0).to_numpy().mean() > 0.45 and (W @ H).to_numpy().sum() > 0.98 * counts.to_numpy().sum()
+
+
+def test_missing_cells_are_filled_within_the_data_and_empty_samples_are_named():
+    gappy = FRAME.mask(np.random.default_rng(0).random(FRAME.shape) < 0.2)
+    gappy.iloc[4] = np.nan
+    gappy.to_csv("gappy.csv")
+    assert "no observed cell in row 's4'" in run("fit gappy.csv --rank 10 --out out")
+    assert (table("out/W.csv") @ table("out/H.csv")).max().max() < 2 * FRAME.max().max()

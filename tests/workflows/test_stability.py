@@ -93,3 +93,35 @@ def test_the_best_restart_finds_the_swimmers_parts(real):
     # The torso is in every image, so any share of it may sit in the limbs.
     limbs = np.where(parts[torso], 0, best.H)
     assert matched(limbs[limbs.any(axis=1)], parts[~torso]).min() > 0.99
+
+
+def test_select_rank_sees_through_low_counts():
+    rng = np.random.default_rng(4)
+    X = rng.poisson(12 * rng.dirichlet([0.4] * 4, 700) @ rng.dirichlet(np.full(80, 0.04), 4))
+    assert jnmf.select_rank(X, range(1, 7), jnmf.kl(), restarts=3).rank == 4
+
+
+def test_a_consensus_matches_components_in_the_metric_of_its_loss():
+    """Two features hold nearly all the length of every component, but count no more than the others."""
+    rng = np.random.default_rng(1)
+    W, H = planted((80, 30), 5)
+    H[:, -2:] = rng.uniform(200, 400, (5, 2))
+    u = np.broadcast_to(0.1 * (W @ H).mean(axis=0), (80, 30))
+    X = np.abs(rng.normal(W @ H, u))
+    result = jnmf.consensus(X, 5, jnmf.frobenius(1 / u**2), restarts=8, resample="rows")
+    assert matched(result.H / u[:1], H / u[:1]).min() > 0.99 and result.stability.min() > 0.9
+    assert (((X - result.W @ result.H) / u) ** 2).sum() < (((X - W @ H) / u) ** 2).sum()
+
+
+def test_a_consensus_of_different_minima_is_no_worse_than_its_runs():
+    X = np.random.default_rng(0).random((40, 30)) ** 3
+    result = jnmf.consensus(X, 8, restarts=12)
+    values = [((X - fit.W @ fit.H) ** 2).sum() for fit in (result.fit, *result.runs)]
+    assert values[0] < 1.001 * max(values[1:])
+
+
+def test_a_consensus_takes_its_first_start_by_name():
+    result = jnmf.consensus(COUNTS, RANK, restarts=2, init="spa", tol=0, max_steps=0)
+    assert distance(result.runs[0].H, jnmf.factorize(COUNTS, RANK, init="spa", tol=0, max_steps=0).H) < 1e-5
+    with pytest.raises(ValueError, match="init must be one of"):
+        jnmf.consensus(COUNTS, RANK, init="nonsense")

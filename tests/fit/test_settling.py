@@ -1,0 +1,163 @@
+"""A default fit ends at a settled answer, from a start that leads to a good one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import kl_div
+
+import jnmf
+from tests.helpers import close, degrees, distance, factors, log_volume, mixtures, noisy, planted, stored
+
+F = jnmf.frobenius()
+X, SOURCES = mixtures()
+WEAK = jnmf.pe_nmf(0.002, 0.0)
+
+
+def squares(X, fit):
+    return ((X - np.matmul(*factors(fit))) ** 2).sum() / 2
+
+
+ENTRY_POINTS = {
+    "factorize": lambda: jnmf.factorize(X, 3, WEAK).H,
+    "jit and vmap": lambda: jax.jit(jax.vmap(lambda a: jnmf.factorize(X, 3, jnmf.pe_nmf(a, 0.0)).H))(
+        jnp.array([0.002, 1.0])
+    )[0],
+    "continued": lambda: jnmf.factorize(X, 3, WEAK, init=jnmf.factorize(X, 3, jnmf.pe_nmf(0.0, 0.0))).H,
+    "sweep": lambda: jnmf.sweep(X, 3, WEAK, restarts=2).best.H,
+    "progress": lambda: jnmf.Model.from_data(X, 3, WEAK, progress=True).fit.H,
+    "stream": lambda: jnmf.factorize_stream(X, 3, WEAK, block_rows=75).H,
+}
+
+
+@pytest.mark.parametrize("call", ENTRY_POINTS)
+def test_a_weak_penalty_is_followed_off_its_plateau(call):
+    assert degrees(ENTRY_POINTS[call](), SOURCES).max() < 1
+
+
+def test_a_simplex_fit_gains_nothing_from_going_on():
+    rng = np.random.default_rng(3)
+    data = rng.dirichlet([0.4] * 3, 300) @ (0.5 + rng.random((3, 40))) * rng.uniform(0.7, 1.3, (300, 1))
+    data, objective = np.abs(rng.normal(data, 0.01)), F + jnmf.simplex("W")
+    fit = jnmf.factorize(data, 3, objective)
+    further = jnmf.factorize(data, 3, objective, init=fit, tol=0, max_steps=3000)
+    assert fit.converged and squares(data, fit) < 1.002 * squares(data, further)
+
+
+def test_a_settled_fit_that_is_continued_takes_no_step():
+    fit = jnmf.factorize(X, 3, WEAK)
+    assert jnmf.factorize(X, 3, WEAK, init=fit).steps == fit.steps
+
+
+@pytest.mark.parametrize("storage", ["dense", "sparse"])
+@pytest.mark.parametrize("heavy", ["column", "row", "three columns"])
+def test_a_dominant_line_does_not_hide_the_others(heavy, storage):
+    W, H = planted((120, 50), 4, seed=5)
+    scaled_W, scaled_H = W.copy(), H.copy()
+    if heavy == "row":
+        scaled_W[9] *= 3e3
+    else:
+        scaled_H[:, 6 : 7 if heavy == "column" else 9] *= 500
+    fit = jnmf.factorize(stored(np.float32(scaled_W @ scaled_H), storage), 4)
+    assert fit.converged
+    assert distance(np.matmul(*factors(fit))[10:, 10:], (W @ H)[10:, 10:]) < 2e-3
+    assert degrees(np.asarray(fit.H)[:, 10:], H[:, 10:]).max() < 1
+
+
+@pytest.mark.parametrize("init", ["auto", "random"])
+def test_a_heavy_sample_does_not_take_every_component(init):
+    def losses(X):
+        return jnmf.factorize(X, 4, jnmf.kl(), init=init).loss
+
+    data, truths = [], []
+    for seed in range(4):
+        rng = np.random.default_rng(seed)
+        H, W = rng.dirichlet(np.full(70, 0.15), 4), 500 * rng.dirichlet([0.5] * 4, 45)
+        W[:, 3], W[7] = 0, [0, 0, 0, 1e6]
+        data.append(rng.poisson(W @ H).astype(np.float32))
+        truths.append(kl_div(data[-1], W @ H).sum())
+    assert all(losses(X) < truth for X, truth in zip(data, truths, strict=True))
+    assert (jax.vmap(losses)(np.stack(data)) < np.array(truths)).all()
+
+
+def roots(W):
+    return jnp.sqrt(W).sum()
+
+
+def test_a_non_convex_penalty_ends_no_higher_than_the_truth():
+    rng = np.random.default_rng(1)
+    W, H = rng.dirichlet([0.5] * 3, 200), 0.3 + rng.random((3, 40))
+    data = np.abs(rng.normal(W @ H, 0.01))
+    fit = jnmf.factorize(data, 3, F + jnmf.simplex("W") + jnmf.penalty(roots, 0.02, "W"))
+    assert fit.value < ((data - W @ H) ** 2).sum() / 2 + 0.02 * np.sqrt(W).sum()
+
+
+def test_random_starts_survive_a_negative_mean():
+    W, H = planted((60, 40), 3)
+    data = W @ H - 1.5 * (W @ H).mean()
+    default = jnmf.factorize(data, 3, allow_negative=True)
+    agreed = jnmf.consensus(data, 3, restarts=6, allow_negative=True)
+    assert len(agreed.runs) == 6 and not any(run.dead.any() for run in agreed.runs)
+    assert squares(data, agreed.fit) < 1.01 * squares(data, default) < (data**2).sum() / 2
+
+
+@pytest.mark.parametrize("loss", [jnmf.frobenius, jnmf.kl])
+def test_a_stream_finds_rare_rows_that_its_sample_missed(loss):
+    rng = np.random.default_rng(2)
+    W, H = rng.gamma(1, 1, (2000, 4)), rng.gamma(0.4, 1, (4, 50))
+    W[:, 3] = 0
+    W[[700, 1500]] = [0, 0, 0, 60]
+    fit = jnmf.factorize_stream(np.float32(rng.poisson(W @ H)), 4, loss(), block_rows=200)
+    assert fit.converged and degrees(fit.H, H).max() < 8
+
+
+def volume(strength):
+    return jnmf.penalty(log_volume, strength, "H")
+
+
+@pytest.mark.parametrize(
+    "zero", [jnmf.l1, jnmf.l2, lambda s, on: jnmf.penalty(lambda W: jnp.log(W).sum(), s, on)]
+)
+def test_a_term_of_strength_zero_changes_nothing(zero):
+    def components(strength):
+        return jnmf.factorize(X, 3, F + volume(0.02) + zero(strength, "W")).H
+
+    alone = jnmf.factorize(X, 3, F + volume(0.02)).H
+    assert degrees(alone, SOURCES).max() < 2
+    assert distance(components(0.0), alone) < 5e-3 and distance(jax.jit(components)(0.0), alone) < 5e-3
+
+
+def test_a_grid_that_includes_zero_keeps_its_baseline():
+    def make(on_W, on_H):
+        return jnmf.kl() + jnmf.l2(on_W, "W") + jnmf.l2(on_H, "H")
+
+    result = jnmf.sweep(noisy(), 3, make, {"on_W": [0.0, 0.1], "on_H": [0.0, 0.1]})
+    solos = [jnmf.kl(), jnmf.kl(), jnmf.kl() + jnmf.l2(0.1, "W"), make(0.1, 0.1)]
+    traced = jax.vmap(lambda a, b: jnmf.factorize(noisy(), 3, make(a, b)))(
+        *np.array([[0, 0, 0.1, 0.1], [0, 0.1] * 2])
+    )
+    for i, objective in enumerate(solos):
+        solo = jnmf.factorize(noisy(), 3, objective)
+        assert distance(result.fits[i].H, solo.H) < 0.01 and distance(traced.H[i], solo.H) < 0.01
+
+
+def test_a_component_with_no_strength_on_one_factor_keeps_unit_length():
+    fit = jnmf.factorize(noisy(), 3, F + jnmf.l2(np.array([0, 0.1, 0.1]), "W") + jnmf.l1(0.1, "H"))
+    lengths = np.linalg.norm(fit.H, axis=1)
+    assert fit.converged and lengths[0] == close(1, rel=1e-5) and lengths[1:].min() > 1.1
+
+
+def test_float32_gradients_are_right_where_a_weak_penalty_picks_the_solution(x64):
+    rng = np.random.default_rng(0)
+    spectra = 0.3 + np.exp(-(((np.linspace(0, 1, 60) - np.array([[0.2], [0.5], [0.8]])) / 0.2) ** 2))
+    data = np.abs(rng.normal(rng.dirichlet([0.4] * 3, 800) @ spectra, 0.01)).astype(np.float32)
+    solved = jnmf.factorize(data.astype(float), 3, F + volume(0.5), tol=1e-8, max_steps=50_000)
+
+    def overlap(strength, data, **options):
+        H = jnmf.factorize(data, 3, F + volume(strength), init=(solved.W, solved.H), **options).H
+        return (H @ H.T).sum()
+
+    up, down = (overlap(s, data.astype(float), tol=1e-10, max_steps=50_000) for s in (0.505, 0.495))
+    slope = jax.jit(jax.grad(overlap))
+    for strength in np.linspace(0.499, 0.501, 12):
+        assert slope(strength, data) == close((up - down) / 0.01, rel=0.05)
