@@ -36,8 +36,6 @@ def recovery(X, sources):
         {"alpha": ALPHAS, "beta": BETAS},
         restarts=STARTS,
         init="random",
-        tol=0,  # a weak penalty moves the fit slowly, and the default would stop it early
-        max_steps=1000,
     )
     angles = [angle(fit.H, sources) for fit in result.fits]
     return np.reshape(angles, (len(ALPHAS), len(BETAS), STARTS)).mean(axis=2)

@@ -1,5 +1,6 @@
 from . import graphs, io, nn, plot, weights
 from .data import prepare, shard
+from .data.errors import EntryError, NameMatchError, UnobservedWarning
 from .estimator import NMF
 from .fit import Fit, Implicit, Status, Unrolled, factorize, transform
 from .io.models import load, save
@@ -19,6 +20,7 @@ from .objectives.penalties import (
 )
 from .objectives.terms import Objective
 from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
+from .workflows.checkpoints import CheckpointError
 from .workflows.error_graph import error_graph_nmf
 from .workflows.ranks import select_rank
 from .workflows.stability import consensus
@@ -30,13 +32,17 @@ __all__ = [
     "ALS",
     "HALS",
     "NMF",
+    "CheckpointError",
+    "EntryError",
     "Fit",
     "Implicit",
     "Model",
     "MultiplicativeUpdates",
+    "NameMatchError",
     "Objective",
     "ProjectedGradient",
     "Status",
+    "UnobservedWarning",
     "Unrolled",
     "beta_divergence",
     "consensus",

@@ -13,6 +13,9 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from . import HALS, MultiplicativeUpdates, Objective, Status, beta_divergence, l1, l2
+from .data.errors import EntryError
+from .data.stored import as_matrix
+from .data.tables import Table, is_anndata
 from .solvers import Solver
 from .workflows.incremental import Learnt, learn
 from .workflows.single import fit_once, transform_once
@@ -111,7 +114,8 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def fit_transform(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> np.ndarray:
         """Learn `components_`, and return `W`. With `init="custom"`, `W` and `H` are the start."""
         self._validate_params()
-        X = self._read(X, reset=True)
+        table = self._read(X, reset=True)
+        X = table.X
         rank, start = self._start(X, W, H)
         with jax.enable_x64(X.dtype == np.float64):
             objective = self._objective(X.shape)
@@ -119,7 +123,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             own_penalties = self.objective is None and bool(objective.penalties)
             fit = _worded_as_scikit_learn(
                 fit_once,
-                X,
+                table,
                 rank,
                 objective,
                 self.restarts,
@@ -153,7 +157,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         and alone sets `reconstruction_err_` and `status_`."""
         if not hasattr(self, "components_"):
             return self.fit(X, W=W, H=H)
-        X, H = self._read(X, reset=False), self.components_
+        X, H = self._read(X, reset=False).X, self.components_
         with jax.enable_x64(H.dtype == np.float64):
             learnt = getattr(self, "_learnt", None) or Learnt.of(
                 np.eye(len(H), dtype=H.dtype), self.objective_
@@ -173,20 +177,27 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
 
     def transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        X = self._read(X, reset=False)
-        with jax.enable_x64(X.dtype == np.float64):
-            typical = getattr(self, "_typical", None)  # an estimator that 0.2 pickled has none
-            return _worded_as_scikit_learn(
-                transform_once, X, self.components_, self.objective_, typical=typical
-            )
+        table, H = self._read(X, reset=False), np.asarray(self.components_)
+        with jax.enable_x64(table.X.dtype == np.float64):
+            # As in scikit-learn, the parameters count as they are now, and `components_` can be assigned.
+            objective = self._objective(table.X.shape)
+            fitted = getattr(self, "_typical", ())
+            typical = fitted if len(fitted) == len(H) else None
+            return _worded_as_scikit_learn(transform_once, table, H, objective, typical=typical)
 
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return check_array(X, accept_sparse=True) @ self.components_
+        return check_array(X, accept_sparse=True, ensure_2d=False) @ self.components_
 
-    def _read(self, X: Any, reset: bool) -> Any:
+    def _read(self, X: Any, reset: bool) -> Table:
+        """scikit-learn rules on the columns of `X`. Its names only align what the objective holds."""
+        table = Table.of(X)
+        if isinstance(X, Table | np.ma.MaskedArray) or is_anndata(X):
+            X = as_matrix(table, "X")
+        elif hasattr(X, "schema"):  # its text and dates are labels
+            X = table.labelling(table.X)
         # The engine checks the entries, and says where a bad one is.
-        return validate_data(
+        X = validate_data(
             self,
             X,
             accept_sparse=("csr", "csc"),
@@ -194,6 +205,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             ensure_all_finite=False,
             reset=reset,
         )
+        return table._replace(X=X)
 
     def _start(self, X: Any, W: Any, H: Any) -> tuple[int, dict[str, Any]]:
         rank = X.shape[1] if self.n_components in (None, "auto") else self.n_components
@@ -240,7 +252,8 @@ def _worded_as_scikit_learn(call: Any, *arguments: Any, **options: Any) -> Any:
     """Its checks, and programs written for it, look for this phrase."""
     try:
         return call(*arguments, **options)
-    except ValueError as error:
-        if " is negative" in str(error) or "non-negative, but" in str(error):
-            raise ValueError(f"Negative values in data passed to NMF: {str(error).split('. ')[0]}.") from None
-        raise
+    except EntryError as error:
+        if error.fault != "negative":
+            raise
+        message = "Negative values in data passed to NMF: {entry} is negative."
+        raise EntryError(error.array, error.index, error.fault, message) from None

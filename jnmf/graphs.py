@@ -6,9 +6,10 @@ import numpy as np
 import scipy.sparse
 
 from .data import SparseMatrix
-from .data.checks import is_traced, whole_number
+from .data.checks import is_traced, scalar, whole_number
 from .data.stored import on_host
-from .objectives.losses import scalar
+from .data.tables import NamedGraph, Table
+from .data.weighting import adjacency_in_order
 from .objectives.terms import W_SIDE, side_of
 from .weights.errors import agreement, error_scale, read_errors, read_graph, widths
 
@@ -22,10 +23,10 @@ def knn(X: Any, k: int = 5, sigma: Any = None, metric: str = "euclidean") -> sci
     """
     from sklearn.neighbors import kneighbors_graph
 
-    X = on_host(X)
+    nodes, X = Table.of(X).samples, on_host(X)
     if whole_number(k, "k", 1) >= X.shape[0]:
         raise ValueError(f"k must be less than the {X.shape[0]} rows of X, not {k}.")
-    return _edges(kneighbors_graph(X, k, mode="distance", metric=metric), sigma)
+    return _named(_edges(kneighbors_graph(X, k, mode="distance", metric=metric), sigma), nodes)
 
 
 def radius(X: Any, r: Any, sigma: Any = None, metric: str = "euclidean") -> scipy.sparse.csr_array:
@@ -34,7 +35,14 @@ def radius(X: Any, r: Any, sigma: Any = None, metric: str = "euclidean") -> scip
 
     r = float(scalar(r, "r"))
     distances = radius_neighbors_graph(on_host(X), r, mode="distance", metric=metric)
-    return _edges(distances, r if sigma is None else sigma)
+    return _named(_edges(distances, r if sigma is None else sigma), Table.of(X).samples)
+
+
+def _named(graph: scipy.sparse.csr_array, nodes: Any) -> scipy.sparse.csr_array:
+    if nodes is not None:
+        graph = NamedGraph(graph)
+        graph.nodes = nodes
+    return graph
 
 
 def _edges(distances: Any, sigma: Any) -> scipy.sparse.csr_array:
@@ -63,9 +71,10 @@ def error_graph(E: Any, adjacency: Any, on: str = "W", sigma: Any = None, epsilo
     those. `sigma` (default 2) and `epsilon` (default 4) are multiples of `1.4826 · median|E|`.
     The result is a SciPy matrix, or under tracing a prepared one.
     """
-    E, side = read_errors(E), side_of(on)
-    neighbours = read_graph(adjacency, E.shape, side)
+    side = side_of(on)
+    nodes, E = Table.of(E)[1 + side], read_errors(E)
+    neighbours = read_graph(adjacency_in_order(adjacency, nodes), E.shape, side)
     graph: SparseMatrix = agreement(
         neighbours, E if side == W_SIDE else E.T, *widths(error_scale(E), sigma, epsilon), 0.0
     )[0]
-    return graph if is_traced(graph) else graph.to_scipy()
+    return graph if is_traced(graph) else _named(graph.to_scipy(), nodes)

@@ -1,21 +1,42 @@
 """NMF as a layer of an Equinox model."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .data.checks import read_key, whole_number
+from .data.checks import as_real, read_key, whole_number
+from .data.numerics import alike
 from .fit import Fit, transform
 from .objectives.losses import FROBENIUS
 from .objectives.scale import Order, Pin, pin_order
 from .objectives.terms import Objective
 
 __all__ = ["NMFLayer"]
+
+
+@dataclass(frozen=True, eq=False)
+class Constant:
+    """An objective out of reach of gradients and weight decay. Equal ones give layers one structure."""
+
+    objective: Objective
+
+    def __call__(self) -> Objective:
+        return self.objective
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Constant) or not alike(self.objective, other.objective):
+            return False
+        pairs = zip(jax.tree.leaves(self.objective), jax.tree.leaves(other.objective), strict=True)
+        return all(a is b or np.array_equal(a, b) for a, b in pairs)
+
+    def __hash__(self) -> int:
+        return hash(tuple(term.name for term in self.objective.terms))
 
 
 class NMFLayer(eqx.Module):
@@ -32,8 +53,7 @@ class NMFLayer(eqx.Module):
     """
 
     weight: Float[Array, "rank features"]
-    # Behind a function, the objective's numbers are out of reach of gradients and weight decay.
-    objective: Callable[[], Objective] = eqx.field(static=True)
+    objective: Constant = eqx.field(static=True)
     order: Order = eqx.field(static=True)
 
     def __init__(
@@ -48,7 +68,7 @@ class NMFLayer(eqx.Module):
         shape = whole_number(rank, "rank", 1), whole_number(features, "features", 1)
         # Squaring spreads the entries out, so that the components start less alike.
         self.weight = jax.random.uniform(read_key(key), shape) ** 2 / features**0.5
-        self.objective = lambda: objective
+        self.objective = Constant(objective)
         self.order = pin_order(objective, normalize)
 
     @classmethod
@@ -57,7 +77,7 @@ class NMFLayer(eqx.Module):
     ) -> "NMFLayer":
         """Start from `fit.H`. Pass the `objective` and `normalize` of that fit."""
         layer = cls(fit.H.shape[1], len(fit.H), objective, key=None, normalize=normalize)
-        return eqx.tree_at(lambda layer: layer.weight, layer, jnp.asarray(fit.H))
+        return eqx.tree_at(lambda layer: layer.weight, layer, jnp.asarray(as_real(fit.H, "H")))
 
     @property
     def H(self) -> Float[Array, "rank features"]:

@@ -7,7 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from . import Fit
+from .data.stored import as_matrix
+from .data.tables import Table, factors_in_order
 
 __all__ = ["components", "consensus_matrix", "convergence", "error_map", "rank_selection", "sweep"]
 
@@ -34,10 +35,11 @@ def _text(label: Any, limit: int = 24) -> str:
     return (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
 
 
-def convergence(fits: Fit | dict[str, Fit]) -> Figure:
-    """The objective at each check, for one fit or several by name."""
+def convergence(fits: Any) -> Figure:
+    """The objective at each check, for one fit or model, or a dictionary of them."""
     figure, (axis,) = _figure()
-    named = fits if isinstance(fits, dict) else {"": fits}
+    given = fits if isinstance(fits, dict) else {"": fits}
+    named = {name: getattr(result, "fit", result) for name, result in given.items()}
     lines = [axis.plot(*fit.history, marker=".")[0] for fit in named.values()]
     positive = all(np.all(fit.history.values > 0) for fit in named.values())
     axis.set(xlabel="step", ylabel="objective", yscale="log" if positive else "linear")
@@ -163,6 +165,8 @@ def error_map(X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples
     """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit."""
     import scipy.sparse
 
+    table = Table.of(X).aligned(Table.of(fit.H).features)
+    X, (W, H) = as_matrix(table, "X"), factors_in_order(fit.W, fit.H, table.names)
     X = X.to_scipy() if hasattr(X, "to_scipy") else X
     X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else np.asarray(X, float)
     rows, columns = (np.arange(0, size, -(-size // MAP_SIDE)) for size in X.shape)
@@ -170,7 +174,7 @@ def error_map(X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples
         rows, columns = np.array([i for i in samples if i < X.shape[0]]), np.arange(X.shape[1])
     data = X[np.ix_(rows, columns)]
     data = data.toarray() if scipy.sparse.issparse(data) else data
-    fitted = np.asarray(fit.W)[rows] @ np.asarray(fit.H)[:, columns]
+    fitted = np.asarray(W)[rows] @ np.asarray(H)[:, columns]
     errors = data - fitted
     reach = np.nanquantile(np.abs(errors), 0.995) or 1
     signed = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}

@@ -1,5 +1,6 @@
 """What each command does."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -10,9 +11,11 @@ import pandas as pd
 
 import jnmf
 
+from ..data.errors import EntryError
+from ..fit.alignment import objective_for
 from ..io import Table
 from ..objectives.terms import Objective
-from ..workflows.single import fit_once, with_missing
+from ..workflows.single import fit_once
 from .cache import use_cache
 from .inputs import check_streaming, in_terms_of, objective_builder, read_data, read_weights, say
 from .outputs import Results, check_folder
@@ -43,13 +46,13 @@ class Task:
         }
 
     def masked(self, **strengths: Any) -> Objective:
-        return with_missing(self.table.X, self.build(**strengths))
+        return objective_for(self.table, self.build(**strengths), nan_is_missing=True)
 
 
 def fit(task: Task, rank: int | None = None) -> tuple[Any, dict[str, Any]]:
     a, X, objective = task.a, task.table.X, task.build(**task.strengths)
     if not a.stream:
-        return fit_once(X, rank or a.rank, objective, progress=None, **task.options), task.strengths
+        return fit_once(task.table, rank or a.rank, objective, progress=None, **task.options), task.strengths
     options = {name: getattr(a, name) for name in ("block_rows", "tol", "allow_negative", "checkpoint")}
     options |= {} if a.max_steps is None else {"max_passes": a.max_steps}
     return jnmf.factorize_stream(X, a.rank, objective, **options), task.strengths
@@ -58,7 +61,7 @@ def fit(task: Task, rank: int | None = None) -> tuple[Any, dict[str, Any]]:
 def sweep(task: Task) -> tuple[Any, dict[str, Any]]:
     a = task.a
     result = jnmf.sweep(
-        task.table.X,
+        task.table,
         a.ranks,
         task.masked,
         task.strengths,
@@ -75,7 +78,7 @@ def sweep(task: Task) -> tuple[Any, dict[str, Any]]:
 def rank(task: Task) -> tuple[Any, dict[str, Any]]:
     a = task.a
     result = jnmf.select_rank(
-        task.table.X,
+        task.table,
         a.ranks,
         task.masked(**task.strengths),
         holdout=a.holdout,
@@ -91,7 +94,7 @@ def rank(task: Task) -> tuple[Any, dict[str, Any]]:
 def consensus(task: Task) -> tuple[Any, dict[str, Any]]:
     a, objective = task.a, task.masked(**task.strengths)
     result = jnmf.consensus(
-        task.table.X, a.rank, objective, resample=a.resample, checkpoint=a.checkpoint, **task.options
+        task.table, a.rank, objective, resample=a.resample, checkpoint=a.checkpoint, **task.options
     )
     say(
         f"Kept {result.kept.sum()} of {a.restarts} runs. The least stability is {result.stability.min():.2f}."
@@ -114,7 +117,7 @@ def _factorize(name: str, a: SimpleNamespace, table: Table, weights: Any, result
     say(f"{ending} {found.steps} {'pass(es)' if a.stream else 'steps'}, at a loss of {found.loss:.6g}.")
     if found.dead.any():
         say(f"Warning: {found.dead.sum()} components are zero. A lower rank would do.")
-    model = jnmf.Model(found, task.build(**strengths), table.samples, table.features)
+    model = jnmf.Model(found, task.build(**strengths), table.samples, table.features, a.layer)
     results.add_model(model, None if a.stream else table.X, {"loss function": a.loss, **strengths})
 
 
@@ -145,14 +148,19 @@ def run(name: str, arguments: dict[str, Any]) -> None:
     model = None
     if name == "transform":
         model = jnmf.load(a.model / "model.jnmf" if a.model.is_dir() else a.model)
+        if a.layer is None and model.layer is not None and a.file.suffix.lower() == ".h5ad":
+            a.layer = model.layer
+            say(f"Reading the layer {a.layer!r}, which the model was fitted to. --layer picks another.")
     table, summary = read_data(a, model and model.features)
     results = Results(summary)
     try:
-        weights = read_weights(a, table)
-        if model is None:
-            _factorize(name, a, table, weights, results)
-        else:
-            _transform(a, model, table, weights, results)
-    except ValueError as error:
+        with warnings.catch_warnings(action="default", category=RuntimeWarning):
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
+            weights = read_weights(a, table)
+            if model is None:
+                _factorize(name, a, table, weights, results)
+            else:
+                _transform(a, model, table, weights, results)
+    except EntryError as error:
         raise in_terms_of(table, error) from None
     say(f"Wrote {', '.join(results.write(a.out, a.force))} to {a.out}.")

@@ -11,6 +11,7 @@ import scipy.sparse
 
 import jnmf
 
+from ..data.errors import EntryError
 from ..io import Table
 from ..objectives.losses import KullbackLeibler
 
@@ -86,8 +87,7 @@ def read_weights(a: SimpleNamespace, table: Table) -> Any:
         raise ValueError("Give either --weights or --uncertainty, not both.")
     if (path := a.weights or a.uncertainty) is None:
         return None
-    given = _read(path, a).aligned(table.features, f"features of {path.name}")
-    given = given.T.aligned(table.samples, f"samples of {path.name}").T
+    given = Table(_read(path, a).in_order(table.names, path.name))
     if given.X.shape != table.X.shape:
         raise ValueError(f"{path.name} has shape {given.X.shape}, but the data has {table.X.shape}.")
     if a.uncertainty:
@@ -95,19 +95,15 @@ def read_weights(a: SimpleNamespace, table: Table) -> Any:
     return given.X if scipy.sparse.issparse(given.X) else np.where(np.isnan(given.X), 0, given.X)
 
 
-def in_terms_of(table: Table, error: ValueError) -> ValueError:
-    """An error of the library, with a cell named by its labels, and arguments as options."""
-
-    def cell(match: re.Match[str]) -> str:
-        names = [
-            int(i) + 1 if labels is None else labels[int(i)]
-            for i, labels in zip(match.groups()[1:], table[1:3], strict=True)
-        ]
-        what = {"X": "the value", "u": "the uncertainty"}.get(match[1], "the weight")
-        return f"{what} for sample {names[0]!r}, feature {names[1]!r}"
-
-    text = re.sub(r"\b(X|u|weights)\[(\d+), (\d+)\]", cell, str(error))
-    return ValueError(text.replace("allow_negative=True", "--allow-negative"))
+def in_terms_of(table: Table, error: EntryError) -> ValueError:
+    """An error of the library, with its cell named by its labels, and its advice as an option."""
+    what = {"X": "the value", "u": "the uncertainty", "weights": "the weight"}.get(error.array)
+    if what is None or len(error.index) != 2:
+        return error
+    sample, feature = (
+        i + 1 if names is None else names[i] for i, names in zip(error.index, table[1:3], strict=True)
+    )
+    return ValueError(error.worded(f"{what} for sample {sample!r}, feature {feature!r}", "--allow-negative"))
 
 
 def objective_builder(a: SimpleNamespace, X: Any, weights: Any) -> Any:

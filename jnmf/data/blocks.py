@@ -1,6 +1,7 @@
 """Reading data as blocks of equally many rows, so that one compiled program serves them all."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,8 +11,10 @@ import scipy.sparse
 from .checks import float_type
 from .entries import check_entries
 from .layout import needs
+from .names import places
 from .sources import as_source, filled_up, read_rows, release
 from .stored import Stored, as_stored, better_dense, canonical
+from .tables import Table, is_anndata
 
 # A block has this many rows, or fewer if it would have more entries than this.
 BLOCK_ROWS, BLOCK_ENTRIES = 2**14, 2**23
@@ -59,7 +62,7 @@ class Blocks:
     """Data that can be sliced, or iterated over again and again in pieces of any size."""
 
     def __init__(self, X: Any, size: int | None) -> None:
-        self.sliced = hasattr(X, "shape") or hasattr(X, "X")
+        self.sliced = hasattr(X, "shape") or hasattr(X, "X") or hasattr(X, "schema")
         if not self.sliced and (
             isinstance(X, str | Iterator) or not (callable(X) or isinstance(X, Iterable))
         ):
@@ -69,6 +72,8 @@ class Blocks:
                 'np.load(path, mmap_mode="r").'
             )
         self.source = as_source(X) if self.sliced else X
+        self.feature_names = _feature_names(X)  # or else those of the first piece
+        self.digest = ""
         self.rows = 0  # until `sample` has counted them
         first = self.source if self.sliced else next(self._pieces(), None)
         if first is None:
@@ -78,8 +83,12 @@ class Blocks:
         entries = first.nnz / first.shape[0] if scipy.sparse.issparse(first) else self.features
         self.size = size or int(np.clip(BLOCK_ENTRIES // max(entries, 1), 1, BLOCK_ROWS))
 
-    def sample(self, size: int) -> tuple[Any, float]:
-        """Read everything once, for `size` random rows that are not empty, and their share of those."""
+    def sample(self, size: int, digest: bool) -> tuple[Any, float]:
+        """Read everything once, for `size` random rows that are not empty, and their share of those.
+
+        With `digest`, it also notes a checksum of all the rows.
+        """
+        checksum = 0
         kept: list[Any] = []
         rng, tickets, bar, rows, used = np.random.default_rng(0), np.empty(0), 1.0, 0, 0
 
@@ -91,6 +100,13 @@ class Blocks:
             filled: Any = (
                 np.diff(block.indptr) > 0 if scipy.sparse.issparse(block) else np.asarray(block).any(axis=1)
             )
+            if digest:
+                parts = (
+                    (block.data, block.indices, block.indptr) if scipy.sparse.issparse(block) else (block,)
+                )
+                for part in parts:
+                    checksum = zlib.crc32(np.ascontiguousarray(part).data, checksum)
+                self.digest = f"{checksum:08x}"
             filled[0] |= not rows  # so that there is a sample
             drawn = rng.random(len(filled))
             entered = np.flatnonzero(filled & (drawn < bar))
@@ -124,16 +140,18 @@ class Blocks:
             )
 
     def _pieces(self) -> Iterator[Any]:
-        first = None
+        width = None
         for piece in self.source() if callable(self.source) else self.source:
             if np.shape(piece)[:1] == (0,):
                 continue
-            names, piece = list(getattr(piece, "columns", getattr(piece, "var_names", ()))), as_source(piece)
-            width, expected = first = first or (piece.shape[1], names)
+            names = _feature_names(piece)
+            self.feature_names = names if width is None else self.feature_names
+            if places(names, self.feature_names, "columns of a block") is not None:
+                piece = Table.of(piece).aligned(self.feature_names)
+            piece = as_source(piece)
+            width = width or piece.shape[1]
             if piece.shape[1] != width:
                 raise ValueError(f"One block of X has {width:,} columns, and a later one {piece.shape[1]:,}.")
-            if names and expected and names != expected:
-                raise ValueError("The blocks of X have different columns, or have them in another order.")
             yield piece
 
     def _cut(self, pieces: Iterator[Any]) -> Iterator[Any]:
@@ -149,6 +167,10 @@ class Blocks:
                     waiting, room = [], self.size
         if waiting:
             yield stacked(waiting)
+
+
+def _feature_names(X: Any) -> Any:
+    return X.var_names if is_anndata(X) else Table.of(X).features  # a backed AnnData stays on disk
 
 
 def stacked(pieces: list[Any]) -> Any:

@@ -1,21 +1,17 @@
 """Checks of what users pass in. They run on the host, so they compile nothing."""
 
-import functools
+import hashlib
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax import Array
 
+from .errors import EntryError
+
 ALIGNMENT = 64
-
-
-class TooLargeError(MemoryError, ValueError):
-    """A problem that cannot fit in memory."""
 
 
 def is_traced(tree: Any) -> bool:
@@ -89,6 +85,8 @@ def as_real(value: Any, name: str) -> Any:
     try:
         if isinstance(value, list | tuple) and is_traced(value):
             value = jnp.asarray(value)
+        if any(getattr(kind, "kind", "") in ("m", "M") for kind in np.ravel(getattr(value, "dtypes", ()))):
+            raise TypeError("it has a column of dates")
         if not isinstance(value, Array):
             array = np.asarray(value)
             if array.dtype == object and hasattr(value, "to_numpy"):
@@ -111,11 +109,23 @@ def non_negative(value: Any, name: str) -> Any:
         host = np.asarray(array)
         if host.size and not (host.min() >= 0 and host.max() < np.inf):
             index = np.argwhere(~((host >= 0) & (host < np.inf)))[0] if host.ndim else ()
-            raise ValueError(
-                f"{name} must be finite and non-negative, but {name}{position(index)} is "
-                f"{host[tuple(index)]}. Correct that value."
-            )
+            raise out_of_range(name, index, host[tuple(index)])
     return array.astype(float_type(array.dtype))
+
+
+def out_of_range(name: str, index: Any, value: Any) -> EntryError:
+    fault = "negative" if value < 0 else "NaN" if np.isnan(value) else "infinite"
+    message = f"{name} must be finite and non-negative, but {{entry}} is {value}. Correct that value."
+    return EntryError(name, index, fault, message)
+
+
+def scalar(value: Any, name: str) -> Any:
+    number = non_negative(value, name)
+    if number.ndim:
+        raise ValueError(
+            f"{name} must be one number, but has shape {number.shape}. To try several, use jax.vmap."
+        )
+    return number
 
 
 def all_non_negative(tree: Any) -> Any:
@@ -141,6 +151,9 @@ def read_key(key: Any) -> Any:
         return jax.random.key(0)
     if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.ndim:
         return key
+    if isinstance(key, int | np.integer) and not -(2**31) <= key < 2**32:  # JAX would keep only 32 bits
+        words = np.frombuffer(hashlib.sha256(str(int(key)).encode()).digest()[:8], np.uint32)
+        return jax.random.fold_in(jax.random.key(words[0]), words[1])
     if isinstance(key, int | np.integer | np.ndarray | jax.Array) and jnp.issubdtype(
         jnp.result_type(key), np.integer
     ):
@@ -149,32 +162,3 @@ def read_key(key: Any) -> Any:
         if np.shape(key) == (2,):
             return jax.random.wrap_key_data(jnp.asarray(key, jnp.uint32))
     raise ValueError(f"key must be one JAX random key or an integer, not {key!r}.")
-
-
-def numbered(what: str, indices: Sequence[int] | np.ndarray, limit: int = 5) -> str:
-    """Such as "row 3" or "7 rows (1, 2, 3, 5, 8, ...)"."""
-    if len(indices) == 1:
-        return f"{what} {indices[0]}"
-    return (
-        f"{len(indices):,} {what}s ({', '.join(map(str, indices[:limit]))}{', ...' * (len(indices) > limit)})"
-    )
-
-
-def position(index: Sequence[Any]) -> str:
-    return f"[{', '.join(str(i) for i in index)}]" if len(index) else ""
-
-
-@functools.cache
-def memory_limit() -> int:
-    """Bytes on the default device."""
-    stats = jax.local_devices()[0].memory_stats() or {}
-    return stats.get("bytes_limit", psutil.virtual_memory().total)
-
-
-def require_memory(size: float, what: str) -> None:
-    if size > memory_limit():
-        raise TooLargeError(
-            f"{what} needs about {size / 2**30:,.1f} GiB, but the device has "
-            f"{memory_limit() / 2**30:,.1f} GiB. Use a lower rank, fewer rows or columns, or a "
-            "sparse matrix."
-        )

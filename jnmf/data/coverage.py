@@ -8,25 +8,12 @@ import jax
 import numpy as np
 
 from .binding import bind
-from .checks import eagerly, is_traced, numbered
+from .checks import eagerly, is_traced
+from .errors import UnobservedWarning
+from .names import Names
 from .shards import over_devices
 from .stored import Stored
 from .weighting import Weights
-
-
-class UnobservedWarning(RuntimeWarning):
-    """The `rows` and `columns` of `X` with these numbers have no observed cell."""
-
-    def __init__(self, rows: np.ndarray, columns: np.ndarray) -> None:
-        super().__init__(rows, columns)
-        self.rows, self.columns = rows, columns
-
-    def __str__(self) -> str:
-        found = [numbered(*kind) for kind in [("row", self.rows), ("column", self.columns)] if len(kind[1])]
-        return (
-            f"X has no observed cell in {' or in '.join(found)}, counting from 0. Nothing can be learnt "
-            "there, so the factors hold zeros unless a penalty or a constraint moves them."
-        )
 
 
 @jax.jit
@@ -53,11 +40,14 @@ def is_complete(X: Stored, weights: Weights | None, every_column: bool) -> bool:
     return bool((rows[rows > 0] >= (len(columns) if every_column else np.count_nonzero(columns))).all())
 
 
-def name_unobserved(X: Stored, weights: Weights | None, columns_too: bool = True) -> None:
+def name_unobserved(X: Stored, weights: Weights | None, names: Names, columns_too: bool = True) -> None:
     """Warn of the rows, and perhaps the columns, in which every cell is missing."""
     if weights is None or weights.entries is None or is_traced((X, weights)):
         return
     counts = _observed_cells(X, replace(weights, rows=None, columns=None))
     rows, columns = (np.flatnonzero(count == 0) for count in counts)
-    if len(rows) or (columns_too and len(columns)):
-        warnings.warn(UnobservedWarning(rows, columns if columns_too else columns[:0]), stacklevel=4)
+    columns = columns if columns_too else columns[:0]
+    if len(rows) or len(columns):
+        named = names.rows is not None and names.columns is not None
+        found = (names.rows[rows], names.columns[columns]) if named else (rows, columns)
+        warnings.warn(UnobservedWarning(found[0], found[1], named), stacklevel=4)

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .binding import bind
-from .checks import eagerly, is_traced, position, readable
+from .checks import eagerly, is_traced, readable
 from .dense import Dense
+from .errors import EntryError
 from .layout import SparseMatrix
 from .sharded import Sharded
 from .shards import ShardedMatrix, whole
@@ -18,8 +19,8 @@ from .weighting import Weights
 
 REMEDIES = {
     "NaN": "To treat NaN as missing, give the loss weights=jnmf.weights.observed(X).",
-    "infinite in {}": "Remove or rescale such values, or give them weight zero.",
-    "negative": "Use data that is not centred or, for noisy measurements, pass allow_negative=True.",
+    "infinite": "Remove or rescale such values, or give them weight zero.",
+    "negative": "Use data that is not centred or, for noisy measurements, pass {allow_negative}.",
 }
 STREAMED_NAN = (
     "Learning from blocks of rows cannot take missing values. Fill them in, or fit all rows at once."
@@ -115,7 +116,10 @@ def _name_a_bad_entry(
                 i, j = np.unravel_index(bad.argmax(), bad.shape)
                 row, column = (i, j) if chunks is None else (chunks.rows[i], chunks.columns[i, j])
                 count = sum(test(piece[1]).sum() for piece in pieces)
-                raise ValueError(
-                    f"X{position((start + int(row), column))} is {what.format(values.dtype)} "
-                    f"({count:,} such entries in {'its block' if streamed else 'all'}). {remedies[what]}"
+                raise EntryError(
+                    "X",
+                    (start + int(row), column),
+                    what,
+                    f"{{entry}} is {what}{f' in {values.dtype}' if what == 'infinite' else ''} "
+                    f"({count:,} such entries in {'its block' if streamed else 'all'}). {remedies[what]}",
                 )

@@ -18,7 +18,7 @@ def as_source(X: Any) -> Any:
     X = X.gathered() if isinstance(X, ShardedMatrix) else X.to_scipy() if isinstance(X, SparseMatrix) else X
     if scipy.sparse.issparse(X):
         return as_matrix(X, "X").tocsr()
-    if hasattr(X, "iloc") or not hasattr(X, "shape"):
+    if hasattr(X, "iloc") or hasattr(X, "schema") or not hasattr(X, "shape"):
         return as_matrix(X, "X")
     if getattr(X, "format", None) == "csc":
         raise ValueError("X is stored on disk by columns, so its rows cannot be read. Write it again as CSR.")

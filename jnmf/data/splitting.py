@@ -9,8 +9,9 @@ import scipy.sparse
 from jax import Array
 from jax.sharding import Mesh, get_mesh
 
-from .checks import float_type, is_traced, narrowed, put, require_memory
+from .checks import float_type, is_traced, narrowed, put
 from .layout import SparseMatrix, lay_out, needs
+from .limits import require_memory
 from .shards import ShardedMatrix, Split
 from .sources import as_source, filled_up, read_rows
 from .stored import Stored, stored_bytes

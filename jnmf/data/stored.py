@@ -8,11 +8,13 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from .checks import as_real, float_type, is_traced, narrowed, on_cpu, put, require_memory
+from .checks import as_real, float_type, is_traced, narrowed, on_cpu, put
 from .indices import check_indices
 from .layout import SparseMatrix, lay_out
+from .limits import require_memory
 from .scatter import scatter
 from .shards import ShardedMatrix
+from .tables import Table
 
 Stored = Array | SparseMatrix | ShardedMatrix
 
@@ -33,7 +35,8 @@ def prepare(X: Any) -> Stored:
 
 
 def as_matrix(X: Any, name: str, sharded: bool = False) -> Any:
-    """`X` as something with a shape and a real dtype, checked but not yet copied."""
+    """`X` as something with a shape and a real dtype, checked but not yet copied. Its labels are dropped."""
+    X = X if isinstance(X, Stored) else Table.of(X).X
     if isinstance(X, ShardedMatrix):
         if not sharded:
             raise ValueError(f"{name} cannot be sharded here. Pass the matrix itself, or use factorize.")
@@ -51,6 +54,7 @@ def check_shape(shape: tuple[int, ...], name: str) -> None:
         raise ValueError(
             f"{name} must be 2-D, but has shape {shape}. Reshape it to one row per sample: "
             f"{name}.reshape(1, -1) for one sample, {name}.reshape(len({name}), -1) for images."
+            + (" To fit each matrix of a stack, use jax.vmap." if len(shape) == 3 else "")
         )
     if 0 in shape:
         raise ValueError(f"{name} is empty: its shape is {shape}. It needs a row and a column.")

@@ -10,11 +10,13 @@ import scipy.sparse
 from jax import Array
 from jaxtyping import Float
 
-from .checks import is_traced, non_negative, position
+from .checks import is_traced, non_negative, out_of_range
 from .layout import SparseMatrix
+from .names import NO_NAMES, Names, places, taken
 from .shards import ShardedMatrix, Split, split_of, whole
 from .splitting import split_like
 from .stored import Stored, as_matrix, as_stored, canonical, values_of
+from .tables import Table
 
 
 class Weights(eqx.Module):
@@ -29,6 +31,27 @@ class Weights(eqx.Module):
     columns: Float[Array, "groups features"] | None = None
     entries: Stored | None = None
     background: Float[Array, ""] | None = None
+    names: Names = eqx.field(static=True, default=NO_NAMES)
+
+    def named(self, names: Names) -> "Weights":
+        """With these `names` where it has none of its own."""
+        sizes = tuple(None if part is None else part.shape[1] for part in (self.rows, self.columns))
+        return replace(
+            self, names=self.names.or_else(names, sizes if self.entries is None else self.entries.shape)
+        )
+
+    def in_order(self, wanted: Names) -> "Weights":
+        """For an `X` with the `wanted` names, and from then on by position."""
+        if not self.names:
+            return self
+        rows = places(self.names.rows, wanted.rows, "rows of the weights")
+        columns = places(self.names.columns, wanted.columns, "columns of the weights")
+        return Weights(
+            None if self.rows is None else taken(self.rows, None, rows),
+            None if self.columns is None else taken(self.columns, None, columns),
+            None if self.entries is None else reordered(self.entries, rows, columns),
+            self.background,
+        )
 
     @property
     def tied_to_rows(self) -> bool:
@@ -82,11 +105,33 @@ def as_weights(weights: Any) -> Weights | None:
     """Read a `weights=` argument: a matrix, one row or column of one, or a pair of vectors."""
     if weights is None or isinstance(weights, Weights):
         return weights
-    if isinstance(weights, tuple):
+    if isinstance(weights, tuple) and not isinstance(weights, Table):
         if len(weights) != 2 or any(w is not None and np.ndim(w) != 1 for w in weights):
             raise ValueError("A tuple of weights must be (per row, per column), each 1-D or None.")
         rows, columns = (None if w is None else non_negative(w, "weights")[None] for w in weights)
-        return Weights(rows, columns)
+        return Weights(rows, columns, names=Names(*map(index_of, weights)))
+    table = Table.of(weights)
+    return _bare_weights(table.X).named(table.names)
+
+
+def index_of(vector: Any) -> Any:
+    """The names of a pandas Series."""
+    return vector.index if hasattr(vector, "iloc") else None
+
+
+def reordered(matrix: Stored, rows: np.ndarray | None, columns: np.ndarray | None) -> Stored:
+    if rows is None and columns is None:
+        return matrix
+    if isinstance(matrix, SparseMatrix):
+        return as_stored(taken(matrix.to_scipy(), rows, columns), densify=False)
+    return (
+        taken(matrix, rows, columns)
+        if is_traced(matrix)
+        else as_stored(taken(np.asarray(matrix), rows, columns))
+    )
+
+
+def _bare_weights(weights: Any) -> Weights:
     if not is_sparse(weights) and (split_of(weights) is None or 1 in weights.shape):
         weights = non_negative(
             weights.gathered() if isinstance(weights, ShardedMatrix) else weights, "weights"
@@ -124,11 +169,20 @@ def non_negative_matrix(matrix: Any, name: str) -> Stored:
         if not (values.min() >= 0 and values.max() < np.inf):
             entries = canonical(stored.to_scipy()).tocoo()
             i = np.argmax(~((entries.data >= 0) & (entries.data < np.inf)))
-            raise ValueError(
-                f"{name} must be finite and non-negative, but {name}"
-                f"{position((entries.row[i], entries.col[i]))} is {entries.data[i]}. Correct it."
-            )
+            raise out_of_range(name, (entries.row[i], entries.col[i]), entries.data[i])
     return stored
+
+
+def read_adjacency(adjacency: Any) -> tuple[Any, Any]:
+    """The matrix, with its columns in the order of its rows, and the names of its nodes."""
+    table = Table.of(adjacency)
+    nodes = table.features if table.samples is None else table.samples
+    return table.in_order(Names(None, nodes), "the adjacency"), nodes
+
+
+def adjacency_in_order(adjacency: Any, nodes: Any) -> Any:
+    matrix, own = read_adjacency(adjacency)
+    return Table(matrix, own, own).in_order(Names(nodes, nodes), "the adjacency")
 
 
 def check_symmetric(matrix: Stored, name: str) -> None:

@@ -11,15 +11,18 @@ import numpy as np
 from jax import Array
 
 from ..data import Weights, check_entries
-from ..data.checks import all_non_negative, as_real, is_traced, non_negative, numbered, whole_number
+from ..data.checks import all_non_negative, as_real, is_traced, non_negative, scalar, whole_number
 from ..data.coverage import name_unobserved
+from ..data.errors import numbered
 from ..data.shards import over_devices
-from ..objectives.losses import FROBENIUS, scalar
+from ..data.tables import Table
+from ..objectives.losses import FROBENIUS
 from ..objectives.missing import Profile
 from ..objectives.problem import SIDES
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
 from ..solvers import Solver, default_solver
 from .adjoint import Implicit, Rule, Unrolled, constant, like, solution
+from .alignment import objective_for, with_features
 from .arguments import read_factor, read_problem, read_steps
 from .coefficients import ROW_LIMIT, solve_new_rows
 from .job import Job
@@ -48,8 +51,9 @@ def factorize(
     """Find non-negative `W` and `H` that minimise `objective(X, W, H)`, so that `X ≈ W @ H`.
 
     Args:
-        X: Samples x features: a NumPy or JAX array, a SciPy sparse matrix, a DataFrame, or a
-            result of `prepare` or `shard`. float32 is kept; other types become JAX's default float.
+        X: Samples x features: a NumPy or JAX array, a SciPy sparse matrix, a table, an AnnData, or a
+            result of `io.read`, `prepare` or `shard`. float32 is kept; other types become JAX's default
+            float. Other arguments that carry names are aligned with those of `X`.
         rank: The number of components.
         objective: A loss plus any penalties.
         solver: `None` picks the fastest that can minimise the objective.
@@ -146,7 +150,7 @@ def transform(
 
     Args:
         X: Samples x features, in any form that `factorize` takes.
-        H: The components, rank x features.
+        H: The components, rank x features. If they and `X` both name their features, those are matched.
         objective: As in `factorize`. Terms on `H` alone are constant, and ignored.
         tol: The bound on each row's stationarity residual. The default depends on the loss.
         max_steps: The most iterations to take.
@@ -158,7 +162,8 @@ def transform(
         return_solved: Return `(W, solved)`, with a flag for each row in place of the warning, which
             traced input cannot give.
     """
-    H = as_real(H, "H")
+    components = Table.of(H)
+    H = as_real(components.X, "H")
     if H.ndim != 2 or len(H) == 0:
         raise ValueError(f"H must be rank x features, but has shape {H.shape}. Pass fit.H.")
     tied = [t.name for t in getattr(objective, "terms", ()) if t.tied_to_rows]
@@ -167,11 +172,14 @@ def transform(
             f"The objective holds values for particular rows, in {' and '.join(tied)}. Leave out "
             "those of the training rows; or build them for this X and pass same_rows=True."
         )
-    stored, objective, shapes = read_problem(X, len(H), objective, allow_negative, new_rows=True)
+    table, objective = with_features(Table.of(X), objective, components.features)
+    stored, objective, shapes = read_problem(
+        table.X, len(H), objective_for(table, objective), allow_negative, new_rows=True
+    )
     H = read_factor(H, "H", shapes.of(H_SIDE), shapes.dtype)
     kept = tuple(t for t in objective.terms if W_SIDE in getattr(t, "sides", (W_SIDE,)))
     checked = check_entries(stored, objective.loss.weights, allow_negative)
-    name_unobserved(stored, objective.loss.weights, columns_too=False)
+    name_unobserved(stored, objective.loss.weights, table.names, columns_too=False)
     if typical is not None:
         typical = non_negative(typical, "typical").astype(shapes.dtype)
         if typical.shape != (len(H),):

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from ..data import Stored, as_stored
-from ..data.checks import as_real, is_traced, non_negative, read_key, require_memory, whole_number
+from ..data.checks import as_real, is_traced, non_negative, read_key, whole_number
 from ..data.coverage import is_complete
+from ..data.limits import require_memory
 from ..data.shards import as_sharded
 from ..data.stored import as_matrix, stored_bytes
 from ..objectives.feasible import Fixed

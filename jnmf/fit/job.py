@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array
 
 from ..data import SparseMatrix, check_entries
-from ..data.checks import all_non_negative, eagerly, is_traced, whole_number
+from ..data.checks import all_non_negative, eagerly, is_traced, scalar, whole_number
 from ..data.coverage import name_unobserved
 from ..data.shards import over_devices, whole
-from ..objectives.losses import scalar
+from ..data.tables import Table
 from ..objectives.scale import pin_order
 from ..objectives.terms import Objective
 from ..solvers import Solver, check_solver
 from . import solve
+from .alignment import objective_for, start_in_order
 from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
 from .result import CHECKS, Fit, Status
@@ -48,7 +49,11 @@ class Job(eqx.Module):
     ) -> "Job":
         """From the arguments of `factorize`."""
         rank = whole_number(rank, "rank", 1)
-        stored, objective, shapes = read_problem(X, rank, objective, allow_negative)
+        table = Table.of(X)
+        init, fixed = start_in_order(init, table.names, "init"), start_in_order(fixed, table.names, "fixed")
+        stored, objective, shapes = read_problem(
+            table.X, rank, objective_for(table, objective), allow_negative
+        )
         solver = check_solver(solver, objective)
         inputs = Inputs(stored, objective, read_fixed(fixed, shapes, objective))
         order = pin_order(objective, normalize)
@@ -59,7 +64,7 @@ class Job(eqx.Module):
         valid = objective.valid() & all_non_negative((inputs.fixed, given))
         if not entries_checked:
             valid &= check_entries(stored, objective.loss.weights, allow_negative)
-            name_unobserved(stored, objective.loss.weights)
+            name_unobserved(stored, objective.loss.weights, table.names)
         controls = Controls(start, tol, steps, valid if is_traced(valid) else np.bool_(valid))
         return cls(Plan(rank, solver, name, order), inputs, controls)
 

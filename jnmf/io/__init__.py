@@ -1,6 +1,6 @@
 """Reading data files."""
 
-from ..labelled import Table
+from ..data.tables import Table
 from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, FileTooLargeError, ReadError
 from .formats import read
 

@@ -13,8 +13,9 @@ import pandas as pd
 import scipy.io
 import scipy.sparse
 
+from ..data.errors import listed
 from ..data.indices import check_indices
-from ..labelled import Table, listed
+from ..data.tables import Table
 from .errors import DamagedFileError, ReadError
 from .limits import check_bytes, check_sparse_size
 

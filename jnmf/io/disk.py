@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from ..data.errors import listed
 from ..data.indices import check_indices, check_pointers
-from ..labelled import Table, anndata_table, check_layer, listed
+from ..data.tables import Table, anndata_table, check_layer
 from .errors import DamagedFileError, ReadError, decoding, naming
 from .limits import check_bytes, check_sparse_size
 
@@ -77,8 +78,6 @@ def read_h5ad(path: Path, layer: str | None) -> Table:
         with extra("h5py").File(path) as file:
             check_datasets(file, "its arrays")
         adata = extra("anndata").read_h5ad(path)
-    if scipy.sparse.issparse(adata.X) and layer is None:  # it is about to be searched for negative values
-        check_indices(adata.X, "The data")
     return anndata_table(adata, layer)
 
 
@@ -92,7 +91,7 @@ def h5ad_on_disk(path: Path, layer: str | None) -> Table:
         places = {name: f"layers/{name}" for name in file.get("layers", ())}
         places = ({"raw": "raw/X"} if "raw/X" in file else {}) | places
     check_layer(layer, places)
-    place = "X" if layer is None else places[layer]
+    place = places.get(layer, "X")
     with decoding():
         if place not in file:
             raise ReadError(f"X is empty. Choose one of {listed(places)} with layer= or --layer.")

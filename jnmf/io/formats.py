@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..data.sources import as_source
 from ..data.stored import as_matrix
-from ..labelled import Table
+from ..data.tables import Table
 from . import tenx
 from .arrays import read_matrix_market, read_npy, read_npz
 from .delimited import DelimitedCells

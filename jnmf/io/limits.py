@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import psutil
-
+from ..data.limits import host_memory
 from .errors import FileTooLargeError
 
 # From A1 to the last cell with something in it. Reading so many would take minutes and gigabytes.
@@ -13,7 +12,7 @@ SPARSE_SIDE = 2**31 - 1
 
 
 def check_bytes(size: int, what: str) -> None:
-    limit = psutil.virtual_memory().total
+    limit = host_memory()
     if size > limit:
         raise FileTooLargeError(
             f"{what} would take {size / 2**30:,.1f} GiB, and the limit is this computer's memory, "

@@ -102,6 +102,7 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
         "objective": terms,
         "samples": store_labels(model.samples),
         "features": store_labels(model.features),
+        "layer": model.layer,
         "status": fit.status.name,
     }
     arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
@@ -160,7 +161,11 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
     numbers |= {"_status": np.array(Status[header["status"]], np.int32), "_history": history}
     fit = Fit(**numbers, state=None)
     return Model(
-        fit, Objective(tuple(terms)), restore_labels(header["samples"]), restore_labels(header["features"])
+        fit,
+        Objective(tuple(terms)),
+        restore_labels(header["samples"]),
+        restore_labels(header["features"]),
+        header.get("layer"),
     )
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..labelled import Table, listed
+from ..data.errors import listed
+from ..data.tables import Table
 from .cells import Cells
 from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, ReadError, spelled
 from .labels import TOTAL, Body, has_header, label_columns, total_at

@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ..labelled import Table, listed
+from ..data.errors import listed
+from ..data.tables import Table
 from .arrays import read_matrix_market
 from .disk import CompressedRows, check_datasets, extra
 from .errors import AmbiguousFileError, ChoiceError, DamagedFileError, ReadError, decoding, naming, spelled

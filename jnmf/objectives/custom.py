@@ -12,9 +12,9 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from ..data import Matrix, Sum, as_weights, tiny
-from ..data.checks import all_non_negative
+from ..data.checks import all_non_negative, scalar
 from ..data.numerics import at_least, epsilon
-from .losses import scalar, shrinks
+from .losses import shrinks
 from .partial import Size
 from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, Shapes, Term, side_of
 

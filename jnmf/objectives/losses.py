@@ -8,19 +8,10 @@ import numpy as np
 from jax import Array
 
 from ..data import VANISHES, Factor, Matrix, Stored, Sum, as_weights, divide, tiny
-from ..data.checks import all_non_negative, as_real, float_type, is_traced, non_negative
+from ..data.checks import all_non_negative, as_real, float_type, is_traced, scalar
 from ..data.numerics import at_least, epsilon, quotient
 from .partial import Partial, Size, SplitPartial, Squares
 from .terms import Objective, SplitLoss
-
-
-def scalar(value: Any, name: str) -> Any:
-    number = non_negative(value, name)
-    if number.ndim:
-        raise ValueError(
-            f"{name} must be one number, but has shape {number.shape}. To try several, use jax.vmap."
-        )
-    return number
 
 
 def shrinks(missing: Any) -> bool:

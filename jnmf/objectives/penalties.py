@@ -1,19 +1,23 @@
 """The built-in penalties and the simplex constraint."""
 
+import abc
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, bind, dot, gram
-from ..data.checks import is_traced, non_negative
+from ..data.checks import is_traced, non_negative, scalar
+from ..data.names import NO_NAMES, Names, places
 from ..data.numerics import at_least, epsilon, quotient
 from ..data.shards import split_of
 from ..data.splitting import split_like
-from ..data.weighting import check_symmetric, non_negative_matrix
-from .losses import frobenius, scalar
+from ..data.tables import Table
+from ..data.weighting import check_symmetric, index_of, non_negative_matrix, read_adjacency, reordered
+from .losses import frobenius
 from .terms import NAMES, W_SIDE, Model, Objective, Pair, Penalty, Shapes, Simplex, Term, side_of
 
 
@@ -24,7 +28,32 @@ class OneSided(Penalty):
         return pair[self.sides[0]]
 
 
-class Entrywise(OneSided):
+class Labelled(OneSided):
+    """A penalty that may hold something for each sample, on `W`, or for each feature, on `H`."""
+
+    names: Names = eqx.field(static=True, default=NO_NAMES, kw_only=True)
+
+    @property
+    @abc.abstractmethod
+    def length(self) -> int | None:
+        """For how many it holds something, if it does."""
+
+    @abc.abstractmethod
+    def taken(self, places: np.ndarray) -> Self: ...
+
+    def named(self, names: Names) -> Self:
+        shape = (self.length, None) if self.sides == (W_SIDE,) else (None, self.length)
+        return replace(self, names=self.names.or_else(names, shape))
+
+    def in_order(self, names: Names) -> Self:
+        if not self.names:
+            return self
+        own, wanted = (n.rows if self.sides == (W_SIDE,) else n.columns for n in (self.names, names))
+        found = places(own, wanted, f"{Shapes._fields[self.sides[0]]} of {self.name}")
+        return replace(self if found is None else self.taken(found), names=NO_NAMES)
+
+
+class Entrywise(Labelled):
     """A penalty whose strength may differ from entry to entry."""
 
     holds_scale: ClassVar[bool] = True
@@ -32,6 +61,21 @@ class Entrywise(OneSided):
     @property
     def tied_to_rows(self) -> bool:
         return self.sides == (W_SIDE,) and self.strength.ndim == 2 and len(self.strength) > 1
+
+    @classmethod
+    def of(cls, strength: Any, on: str) -> Self:
+        table = Table(strength, None, index_of(strength)) if np.ndim(strength) == 1 else Table.of(strength)
+        return cls((side_of(on),), non_negative(table.X, "strength")).named(table.names)
+
+    @property
+    def length(self) -> int | None:
+        count = self.strengths().shape[-1]
+        return count if count > 1 else None
+
+    def taken(self, places: np.ndarray) -> Self:
+        return replace(
+            self, strength=self.strength[places] if self.sides == (W_SIDE,) else self.strength[..., places]
+        )
 
     @property
     def ignores_dead_components(self) -> bool:
@@ -119,7 +163,7 @@ class KLSparsity(OneSided):
         return super().valid() & (self.target > 0)
 
 
-class Graph(OneSided):
+class Graph(Labelled):
     adjacency: Stored
     symmetric: bool = eqx.field(static=True)
 
@@ -128,6 +172,13 @@ class Graph(OneSided):
     @property
     def tied_to_rows(self) -> bool:
         return self.sides == (W_SIDE,)
+
+    @property
+    def length(self) -> int:
+        return self.adjacency.shape[0]
+
+    def taken(self, places: np.ndarray) -> Self:
+        return replace(self, adjacency=reordered(self.adjacency, places, places))
 
     def _parts(self, F: Factor) -> tuple[Array, Factor]:
         """`D` and `A F`, each times the strength."""
@@ -162,12 +213,12 @@ def l1(strength: Any, on: str) -> Objective:
 
     `strength` may be an array that broadcasts to that factor.
     """
-    return Objective((L1((side_of(on),), non_negative(strength, "strength")),))
+    return Objective((L1.of(strength, on),))
 
 
 def l2(strength: Any, on: str) -> Objective:
     """`strength/2 · ‖F‖²` for the factor `on`. `strength` may broadcast to that factor."""
-    return Objective((L2((side_of(on),), non_negative(strength, "strength")),))
+    return Objective((L2.of(strength, on),))
 
 
 def log_sparsity(strength: Any, on: str = "W") -> Objective:
@@ -198,12 +249,13 @@ def graph(adjacency: Any, strength: Any, on: str) -> Objective:
     `adjacency` is a symmetric matrix, dense or sparse, over the samples for `on="W"` or over the
     features for `on="H"`. A traced or sharded one is not checked, and counts as its symmetric part.
     """
+    adjacency, nodes = read_adjacency(adjacency)
     stored = non_negative_matrix(adjacency, "adjacency")
     check_symmetric(stored, "adjacency")
     term = Graph(
         (side_of(on),), scalar(strength, "strength"), stored, not (is_traced(stored) or split_of(stored))
     )
-    return Objective((term,))
+    return Objective((term.named(Names(nodes, nodes)),))
 
 
 def simplex(on: str) -> Objective:

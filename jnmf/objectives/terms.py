@@ -12,9 +12,11 @@ import numpy as np
 from jax import Array
 
 from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind, divide
-from ..data.checks import all_non_negative, as_real, float_type, is_traced
+from ..data.checks import all_non_negative, as_real, float_type, is_traced, scalar
+from ..data.names import Names
 from ..data.shards import Split, as_sharded, over_devices, split_of
 from ..data.stored import as_matrix
+from ..data.tables import Table, factors_in_order
 from .missing import Profile, Shrinkage
 from .partial import Partial, Size
 
@@ -66,6 +68,17 @@ class Term(eqx.Module):
     def tied_to_rows(self) -> bool:
         """Whether it holds something for each training sample, and so means nothing for others."""
         return False
+
+    def named(self, names: Names) -> Self:
+        """Where it holds bare arrays over samples or features, with these `names` for those."""
+        return self
+
+    def in_order(self, names: Names) -> Self:
+        """For an `X` with these `names`, and from then on by position."""
+        return self
+
+    def scaled(self, factor: Any) -> Self:
+        return self
 
     def fitted_to(self, shapes: Shapes) -> Self:
         """This term in the problem's dtype, after checking that its arrays have the right shapes."""
@@ -140,6 +153,17 @@ class Loss(Term):
     def fitted_to(self, shapes: Shapes) -> Self:
         return Term.fitted_to(self.with_weights_for(shapes), shapes)
 
+    def named(self, names: Names) -> Self:
+        return self if self.weights is None else replace(self, weights=self.weights.named(names))
+
+    def in_order(self, names: Names) -> Self:
+        return self if self.weights is None else replace(self, weights=self.weights.in_order(names))
+
+    def scaled(self, factor: Any) -> Self:
+        raise TypeError(
+            "A loss cannot be multiplied by a number. Dividing the penalties by it gives the same fit."
+        )
+
     def with_weights_for(self, shapes: Shapes) -> Self:
         if self.weights is None:
             return self
@@ -208,6 +232,9 @@ class Penalty(Term):
     def ignores_dead_components(self) -> bool:
         return self.majorises
 
+    def scaled(self, factor: Any) -> Self:
+        return replace(self, strength=self.strength * factor)
+
     def constant_when_pinned(self) -> bool:
         return False
 
@@ -256,15 +283,25 @@ class Objective(eqx.Module):
     def __radd__(self, other: Any) -> "Objective":
         return self if isinstance(other, int) and other == 0 else self + other  # for `sum`
 
+    def __mul__(self, factor: Any) -> "Objective":
+        factor = scalar(factor, "The factor of a term")
+        return Objective(tuple(term.scaled(factor) for term in self.terms))
+
+    __rmul__ = __mul__
+    __array_ufunc__: ClassVar[None] = None  # so that NumPy's numbers leave the product to this class
+
     def __call__(self, X: Any, W: Any, H: Any) -> Array:
         return self.evaluate(X, W, H).value
 
     def evaluate(self, X: Any, W: Any, H: Any) -> "Evaluation":
-        stored = as_sharded(as_stored(as_matrix(X, "X", sharded=True)))
+        table = Table.of(X)
+        stored = as_sharded(as_stored(as_matrix(table, "X", sharded=True)))
+        names = table.names.or_else(Names(Table.of(W).samples, Table.of(H).features), stored.shape)
+        W, H = factors_in_order(W, H, names)
         W, H = (as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True))
         if W.ndim != 2 or H.ndim != 2 or (len(W), H.shape[1], W.shape[1]) != (*stored.shape, len(H)):
             raise ValueError(f"W {W.shape} times H {H.shape} does not have X's shape, {stored.shape}.")
-        return _evaluate(self.fitted_to(Shapes.read(stored, len(H))), stored, W, H)
+        return _evaluate(self.in_order(names).fitted_to(Shapes.read(stored, len(H))), stored, W, H)
 
     @property
     def loss(self) -> Loss:
@@ -295,6 +332,12 @@ class Objective(eqx.Module):
 
     def with_loss(self, loss: Loss) -> "Objective":
         return Objective(tuple(loss if isinstance(term, Loss) else term for term in self.terms))
+
+    def named(self, names: Names) -> "Objective":
+        return Objective(tuple(term.named(names) for term in self.terms))
+
+    def in_order(self, names: Names) -> "Objective":
+        return Objective(tuple(term.in_order(names) for term in self.terms))
 
     def fitted_to(self, shapes: Shapes) -> "Objective":
         return Objective(tuple(term.fitted_to(shapes) for term in self.terms))

@@ -71,7 +71,13 @@ class ProjectedGradient(Solver):
         unit = positive(root((F * F).mean()))
         # The Hessian's trace bounds its largest eigenvalue.
         trace = jnp.median(half.loss.curvature(F).sum(axis=0))
-        return Optimised(self.optimizer.init(F / unit), unit, positive(trace * unit * unit))
+        state = self.optimizer.init(F / unit)
+        if type(state).__name__ == "LookaheadState":
+            raise ValueError(
+                "optax.lookahead keeps two copies of the parameters, and a factor has one. Pass its fast "
+                "optimiser alone."
+            )
+        return Optimised(state, unit, positive(trace * unit * unit))
 
     def update(self, half: Half, F: Factor, memory: Any) -> tuple[Move, Any]:
         lower = KEEP * F if half.problem.loss.barrier else 0.0
@@ -83,9 +89,11 @@ class ProjectedGradient(Solver):
 
         state, unit, worth = memory
 
+        def smooth_value(scaled: Factor) -> Array:
+            return (half.loss.values(scaled * unit).sum() + half.penalty(scaled * unit)) / worth
+
         def value(scaled: Factor) -> Array:
-            trial = half.feasible.project(scaled * unit, lower=lower)
-            return (half.loss.values(trial).sum() + half.penalty(trial)) / worth
+            return smooth_value(half.feasible.project(scaled * unit, lower=lower) / unit)
 
         # Entries held by their bound must not build up the optimiser's momentum.
         gradient = half.gradient(F)
@@ -95,10 +103,12 @@ class ProjectedGradient(Solver):
             stiffness = worth / (unit * unit)
             gradient = stiffness * half.feasible.step(F, gradient, stiffness)
         gradient = gradient * (unit / worth)
+        # Line searches, and optimisers that estimate curvature, each have their own name for the objective.
+        extras = {"value": value(F / unit), "grad": gradient, "value_fn": value, "obj_fn": smooth_value}
         updates, state = optax.with_extra_args_support(self.optimizer).update(
-            gradient, state, F / unit, value=value(F / unit), grad=gradient, value_fn=value
+            gradient, state, F / unit, **extras
         )
-        state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, memory.state)
+        state = jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), state, memory.state)
         new = half.feasible.project(F + unit * updates.astype(F.dtype), lower=lower)
         return move_to(new, F, worth / (unit * unit)), Optimised(state, unit, worth)
 

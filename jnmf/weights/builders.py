@@ -8,16 +8,21 @@ import numpy as np
 import scipy.sparse
 
 from ..data import ShardedMatrix, SparseMatrix, Weights
-from ..data.checks import is_traced, non_negative, position, whole_number
+from ..data.checks import is_traced, non_negative, scalar, whole_number
+from ..data.errors import EntryError
+from ..data.names import places
 from ..data.stored import as_matrix, canonical, on_host
-from ..data.weighting import is_sparse, non_negative_matrix
-from ..objectives.losses import scalar
+from ..data.tables import Table
+from ..data.weighting import adjacency_in_order, index_of, is_sparse, non_negative_matrix
 from ..objectives.terms import W_SIDE, side_of
+from .errors import agreement, read_graph
+from .naming import keeping_names
 
 # The inverse density of the loneliest sample is at most about 1 / this times the typical one.
 DENSITY_FLOOR = 0.01
 
 
+@keeping_names
 def observed(X: Any) -> Any:
     """Weight one on the known entries: those that are not NaN and, if `X` is sparse, are stored."""
     X = as_matrix(X, "X", sharded=True)
@@ -33,15 +38,17 @@ def observed(X: Any) -> Any:
     return (X == X).astype(np.float32)
 
 
+@keeping_names
 def sparse(entries: Any, background: Any = 0) -> Weights:
     """The weights stored in the sparse matrix `entries`, and `background` in all other cells."""
-    if not is_sparse(entries):
+    if not is_sparse(Table.of(entries).X):
         raise ValueError("entries must be a sparse matrix. Dense weights can be passed as they are.")
     background = scalar(background, "background")
     absent = not is_traced(background) and background == 0
     return Weights(entries=non_negative_matrix(entries, "weights"), background=None if absent else background)
 
 
+@keeping_names
 def uncertainty(u: Any) -> Any:
     """`1 / u²` for a table `u` of measurement uncertainties. NaN or infinity gives weight zero."""
     u = as_matrix(u, "u")
@@ -50,14 +57,18 @@ def uncertainty(u: Any) -> Any:
     xp: Any = jnp if is_traced(u) else np
     if xp is np and np.any(u <= 0):
         index = np.argwhere(u <= 0)[0]
-        raise ValueError(
-            f"Uncertainties must be positive, but u{position(index)} is {u[tuple(index)]}. Use the "
-            "detection limit there, or NaN to ignore the entry."
+        raise EntryError(
+            "u",
+            index,
+            "not positive",
+            f"Uncertainties must be positive, but {{entry}} is {u[tuple(index)]}. Use the detection limit "
+            "there, or NaN to ignore the entry.",
         )
     return xp.where(xp.isnan(u), 0, (1 / xp.where(xp.isnan(u), 1, u)) ** 2)
 
 
-def variance(X: Any, per: str = "feature") -> np.ndarray:
+@keeping_names
+def variance(X: Any, per: str = "feature") -> Any:
     """`Varᵢ / Σ Var`, `per` `"feature"` or `"sample"`."""
     if per not in ("feature", "sample"):
         raise ValueError(f'per must be "feature" or "sample", not {per!r}.')
@@ -69,6 +80,7 @@ def variance(X: Any, per: str = "feature") -> np.ndarray:
     return np.expand_dims(_shares(spread), axis)
 
 
+@keeping_names
 def tfidf(X: Any, background: float = 0.1) -> Any:
     """Each entry's tf-idf, over the mean of those that are not zero, plus `background`.
 
@@ -86,9 +98,8 @@ def tfidf(X: Any, background: float = 0.1) -> Any:
     return np.maximum(scores.toarray(), scalar(background, "background"))
 
 
-def local_variance(
-    X: Any, shape: tuple[int, ...] | None = None, window: int = 3, a: Any = None
-) -> np.ndarray:
+@keeping_names
+def local_variance(X: Any, shape: tuple[int, ...] | None = None, window: int = 3, a: Any = None) -> Any:
     """`1 / (1 + a·Var(window))`, which is low on noisy pixels.
 
     Each row of `X` is an image of this `shape`; without one, `X` is a single image. `a` defaults to
@@ -107,11 +118,13 @@ def local_variance(
     return 1 / (1 + spread * (1 / (spread.mean() or 1) if a is None else scalar(a, "a")))
 
 
-def information_gain(X: Any, labels: Any) -> np.ndarray:
+@keeping_names
+def information_gain(X: Any, labels: Any) -> Any:
     """`IGₜ / Σ IG` per feature: what a feature's being non-zero tells about the samples' `labels`."""
     from scipy.special import entr
 
-    X, labels = on_host(X), np.asarray(labels)
+    order = places(index_of(labels), Table.of(X).samples, "samples of labels")
+    X, labels = on_host(X), np.asarray(labels)[slice(None) if order is None else order]
     if labels.shape != X.shape[:1]:
         raise ValueError(
             f"labels needs one entry for each of {X.shape[0]} samples, but has shape {labels.shape}."
@@ -127,7 +140,8 @@ def information_gain(X: Any, labels: Any) -> np.ndarray:
     return _shares(np.where(gain > 1e-12, gain, 0))[None]
 
 
-def inverse_density(X: Any, neighbours: int = 30, bandwidth: Any = None) -> np.ndarray:
+@keeping_names
+def inverse_density(X: Any, neighbours: int = 30, bandwidth: Any = None) -> Any:
     """`1 / (kde(xᵢ) + ε)` per sample, scaled to mean one, so that rare samples count for more.
 
     The density is a Gaussian kernel sum over each sample's nearest `neighbours`. `bandwidth`
@@ -144,18 +158,17 @@ def inverse_density(X: Any, neighbours: int = 30, bandwidth: Any = None) -> np.n
     return (weights / weights.mean())[:, None]
 
 
-def neighbourhood(X: Any, adjacency: Any, on: str = "W", sigma: Any = None) -> np.ndarray:
+@keeping_names
+def neighbourhood(X: Any, adjacency: Any, on: str = "W", sigma: Any = None) -> Any:
     """Each entry's mean affinity `exp(−d²/σ²)` to the same entry of its neighbours.
 
     `adjacency` joins samples (`on="W"`) or features (`on="H"`), and `d` is the difference in value.
     `sigma` defaults to the standard deviation of `X`. An entry with no neighbours gets one.
     """
-    from .errors import agreement, read_graph
-
-    X = on_host(X)
+    side = side_of(on)
+    X, adjacency = on_host(X), adjacency_in_order(adjacency, Table.of(X)[1 + side])
     if scipy.sparse.issparse(X):
         raise ValueError("neighbourhood gives a weight to every entry, so needs a dense X. Pass X.toarray().")
-    side = side_of(on)
     graph, sigma = (
         read_graph(adjacency, X.shape, side),
         (X.std() or 1) if sigma is None else scalar(sigma, "sigma"),

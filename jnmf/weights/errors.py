@@ -9,14 +9,15 @@ import scipy.sparse
 from jax import Array, lax
 
 from ..data import SparseMatrix, divide
-from ..data.checks import is_traced
+from ..data.checks import is_traced, scalar
 from ..data.layout import take
 from ..data.matrix import tile_cells
 from ..data.numerics import tiny
 from ..data.stored import as_matrix, as_stored
-from ..data.weighting import check_symmetric, is_sparse, non_negative_matrix
-from ..objectives.losses import scalar
+from ..data.tables import Table
+from ..data.weighting import adjacency_in_order, check_symmetric, is_sparse, non_negative_matrix
 from ..objectives.terms import NAMES, W_SIDE, side_of
+from .naming import keeping_names
 
 MODES = ("robust", "emphasis")
 # The standard deviation of normal noise over its median absolute value.
@@ -103,21 +104,22 @@ def reweigh(scores: Array, mode: str) -> Array:
     return 1 / growth if mode == "robust" else jnp.minimum(growth, MAX_EMPHASIS)
 
 
+@keeping_names
 def from_errors(
     E: Any, mode: str = "robust", adjacency: Any = None, on: str = "W", sigma: Any = None, epsilon: Any = None
-) -> Array:
+) -> Any:
     """Weights from the residual `E = X − W @ H`, whose scale is `s = 1.4826 · median|E|`.
 
     With the score `z = |E| / s`, `"robust"` gives `1 / (1 + (z/2)²)`, and `"emphasis"` the inverse,
     up to 4. With an `adjacency`, `z` is multiplied by one minus the entry's mean edge in the error
     graph: an error that the neighbours share is not an outlier. NaN gets weight zero.
     """
-    E = read_errors(E)
+    table, E = Table.of(E), read_errors(E)
     scale = error_scale(E)
     scores = jnp.abs(E) / scale
     if adjacency is not None:
         side = side_of(on)
-        graph = read_graph(adjacency, E.shape, side)
+        graph = read_graph(adjacency_in_order(adjacency, table[1 + side]), E.shape, side)
         support = agreement(graph, E if side == W_SIDE else E.T, *widths(scale, sigma, epsilon), 0.0)[1]
         scores *= 1 - (support if side == W_SIDE else support.T)
     return jnp.where(jnp.isnan(E), 0, reweigh(scores, mode))

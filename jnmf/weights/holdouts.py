@@ -12,8 +12,10 @@ from jax import Array
 from ..data import ShardedMatrix, Weights, as_weights, divide
 from ..data.checks import is_traced, read_key
 from ..data.stored import as_matrix, values_of, with_values
+from ..data.tables import Table
 from ..data.weighting import is_sparse
-from ..objectives.losses import FROBENIUS
+from ..fit.alignment import objective_for
+from ..objectives.losses import FROBENIUS, frobenius
 from ..objectives.terms import Objective
 
 # Each group of rows in a block hold-out costs one Gram matrix.
@@ -30,11 +32,16 @@ def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None)
     """
     if not 0 < fraction < 1:
         raise ValueError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
-    X, base = as_matrix(X, "X", sharded=True), as_weights(weights) or Weights()
+    table = Table.of(X)
+    X, base = (
+        as_matrix(table, "X", sharded=True),
+        objective_for(table, frobenius(weights)).loss.weights or Weights(),
+    )
     base.check(X.shape)
     entries = base.entries
     blocks = is_sparse(X) or isinstance(X, ShardedMatrix) if entries is None else base.background is not None
-    return (_hide_blocks if blocks else _hide_entries)(base, tuple(X.shape), fraction, read_key(key))
+    train, test = (_hide_blocks if blocks else _hide_entries)(base, tuple(X.shape), fraction, read_key(key))
+    return train.named(table.names), test.named(table.names)
 
 
 @jax.jit(static_argnums=(1, 2))

@@ -4,7 +4,6 @@ On a CPU a batch is slower than a loop at every size measured, as its products a
 each branch becomes a copy. Threads there fill the parts of a step that use only one core.
 """
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from dataclasses import dataclass, field, replace
@@ -35,7 +34,9 @@ def batch_size(
     # Paused members wait with their state, so each may be there twice.
     size = memory // (2 * FACTOR_COPIES * factors + 3 * tile + 3 * extra)
     if not vectorised():
-        return int(np.clip(size, 1, (os.cpu_count() or 1) + 1))
+        from joblib import cpu_count  # which knows of affinity and of a container's quota
+
+        return int(np.clip(size, 1, cpu_count() + 1))
     each = 1 if on_cpu() and len(devices()) > 1 else MAX_BATCH
     return int(np.clip(size, 1, each)) * len(devices())
 

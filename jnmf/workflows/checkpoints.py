@@ -1,120 +1,103 @@
 """A folder that keeps each finished member of a sweep, so that a killed one can resume."""
 
-import dataclasses
-import functools
-import hashlib
-import inspect
-import itertools
+import contextlib
+import importlib.metadata
 import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import equinox as eqx
-import jax
 import numpy as np
-import scipy.sparse
 
-from ..data import ShardedMatrix, SparseMatrix
-from ..data.stored import canonical
 from ..files import replacing
 from ..fit import Fit
-from ..objectives.custom import Function
 
-FORMAT = 1
-PLAIN = str | bytes | int | float | np.generic | None
+FORMAT = 2
 FIELDS = ("W", "H", "value", "loss", "kkt", "steps", "_status", "_history")
+# A fit that is redone counts as the same if it differs by no more than this share.
+SAME = 1e-4
 
 
-def fingerprint(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for piece in _pieces(parts, {}):
-        digest.update(piece)
-    return digest.hexdigest()
+class CheckpointError(ValueError):
+    """The checkpoint at `path` is damaged, or belongs to another problem."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    def __str__(self) -> str:
+        return f"{self.path} {self.reason}"
 
 
-def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """What a value holds, as bytes, without the addresses that differ from run to run."""
-    if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
-        yield f"{value.shape}".encode()
-        yield np.ascontiguousarray(value).data
-    elif isinstance(value, PLAIN):
-        yield str(value).encode() + b"\0"
-    elif not (inspect.isfunction(value) and id(value) in seen):
-        seen[id(value)] = value
-        for part in (type(value).__name__, *_contents(value)):
-            yield from _pieces(part, seen)
-
-
-def _contents(value: Any) -> Any:
-    if scipy.sparse.issparse(value):
-        csr = canonical(value)
-        return csr.shape, csr.data, csr.indices, csr.indptr
-    if hasattr(value, "to_numpy"):
-        return (value.to_numpy(),)
-    if isinstance(value, functools.partial):
-        return value.func, value.args, value.keywords
-    if inspect.iscode(value):
-        return value.co_code, value.co_names, value.co_consts
-    if inspect.isfunction(value):
-        outer = inspect.getclosurevars(value)
-        data = {
-            k: v
-            for k, v in outer.globals.items()
-            if isinstance(v, PLAIN) or hasattr(v, "nnz") or isinstance(v, np.ndarray | jax.Array)
-        }
-        return value.__code__, value.__defaults__, value.__kwdefaults__, dict(outer.nonlocals), data
-    if isinstance(value, Function):
-        return value.source, value.arrays
-    if isinstance(value, SparseMatrix):
-        return _in_format_1(value, 1)
-    if isinstance(value, ShardedMatrix) and isinstance(value.parts, SparseMatrix):
-        return "SparseMatrix", *_in_format_1(value.parts, value.split.count), value.split
-    if isinstance(value, eqx.Module):
-        # Format 1 had no `shrinks`, so that counts only where it is not the default.
-        names = (field.name for field in dataclasses.fields(value))
-        return [getattr(value, name) for name in names if name != "shrinks" or not getattr(value, name)]
-    if isinstance(value, dict):
-        return sorted(value.items(), key=lambda item: str(item[0]))
-    return value if isinstance(value, list | tuple | np.ndarray) else ()
-
-
-def _in_format_1(matrix: SparseMatrix, devices: int) -> tuple[Any, ...]:
-    """Its fields as the format counts them: with 32-bit indices, and each device's chunks sorted.
-
-    A class's name stands for the start of an instance, as it does in `_pieces`.
-    """
-    matrix = jax.device_get(matrix)
-    rows = np.reshape(matrix.by_column.rows, (devices, -1))
-    order = np.lexsort((rows.ravel(), np.arange(devices).repeat(rows.shape[1])))
-    by_column, flip = jax.tree.map(lambda a: a[order], (matrix.by_column, matrix.flip))
-    sides = (("Chunks", c.rows, c.columns.astype(np.int32), c.counts) for c in (matrix.by_row, by_column))
-    return matrix.values, *itertools.chain(*sides), flip, matrix.shape
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Damage to a file surfaces as any kind of exception."""
+    try:
+        yield
+    except (CheckpointError, PermissionError, MemoryError):
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            path, f"is cut short or damaged ({error}). Delete it to redo that work."
+        ) from error
 
 
 class Checkpoint:
-    def __init__(self, folder: Any, identity: str) -> None:
-        self.folder, expected = Path(folder), {"format": FORMAT, "sweep": identity}
-        label = self.folder / "sweep.json"
-        if not label.exists():
+    """`label` is what `sweep.json` holds. A sweep of a function notes its `surroundings` there."""
+
+    def __init__(self, folder: Any, identity: str, surroundings: str | None) -> None:
+        self.folder, self.surroundings = Path(folder), surroundings
+        path, expected = self.folder / "sweep.json", {"format": FORMAT, "sweep": identity}
+        if not path.exists():
             if any(self.folder.glob("member-*.npz")):
-                raise ValueError(f"{self.folder} holds fits but no sweep.json. Use an empty folder.")
+                raise CheckpointError(self.folder, "holds fits but no sweep.json. Use an empty folder.")
             self.folder.mkdir(parents=True, exist_ok=True)
-            with replacing(label) as file:
-                file.write(json.dumps(expected).encode())
-        elif json.loads(label.read_text()) != expected:
-            raise ValueError(
-                f"{self.folder} holds a different sweep: the data, objective, grid, ranks, restarts, "
-                "key or options have changed. Use another folder, or delete that one."
-            )
+            with replacing(path) as file:
+                file.write(
+                    json.dumps(
+                        expected | {"surroundings": surroundings, "jnmf": importlib.metadata.version("jnmf")}
+                    ).encode()
+                )
+        with reading(path):
+            self.label = json.loads(path.read_text())
+            if self.label["format"] > FORMAT:
+                raise CheckpointError(path, "was written by a later jnmf. Upgrade jnmf.")
+            if self.label["sweep"] != identity:
+                raise self._different(
+                    "the data, objective, grid, ranks, restarts, key or options have changed"
+                )
+
+    def _different(self, why: str) -> CheckpointError:
+        return CheckpointError(
+            self.folder, f"holds a different sweep: {why}. Use another folder, or delete that one."
+        )
+
+    def in_doubt(self, settings: dict[int, Any]) -> set[int]:
+        """Which of the stored fits, by number with their settings, must be redone to prove the rest.
+
+        A function can depend on anything, so one always is; and one of each setting if what it reaches has
+        changed. Another version of jnmf would not give the same fits, and its own stand.
+        """
+        if self.surroundings is None or not settings:
+            return set()
+        changed = self.label.get("surroundings", self.surroundings) != self.surroundings
+        if self.label.get("jnmf") != importlib.metadata.version("jnmf"):
+            if changed:
+                raise self._different("something that fit uses has changed")
+            return set()
+        return set({setting if changed else None: index for index, setting in settings.items()}.values())
+
+    def confirm(self, stored: Fit, again: Fit) -> None:
+        for name in ("W", "H", "value"):
+            before, now = (np.nan_to_num(getattr(fit, name)) for fit in (stored, again))
+            if before.shape != now.shape or np.linalg.norm(now - before) > SAME * np.linalg.norm(before):
+                raise self._different("fit now gives other results, so something that it uses has changed")
 
     def load(self) -> Iterator[tuple[int, Fit]]:
-        for path in self.folder.glob("member-*.npz"):
-            with np.load(path) as file:
-                yield (
-                    int(path.stem.split("-")[1]),
-                    Fit(**{name: file[name.strip("_")] for name in FIELDS}, state=None),
-                )
+        for path in sorted(self.folder.glob("member-*.npz")):
+            with reading(path), np.load(path) as file:
+                index, parts = int(path.stem.split("-")[1]), {name: file[name.strip("_")] for name in FIELDS}
+            yield index, Fit(**parts, state=None)
 
     def save(self, index: int, fit: Fit) -> None:
         with replacing(self.folder / f"member-{index}.npz") as file:

@@ -10,13 +10,15 @@ from jax import Array, lax
 
 from .. import graphs
 from ..data import SparseMatrix, Stored, Weights, as_weights, bind, divide, dot, prepare
-from ..data.checks import is_traced, whole_number
+from ..data.checks import is_traced, scalar, whole_number
 from ..data.layout import take_slots
 from ..data.sparse import Sparse, predictions
 from ..data.stored import as_matrix, values_of, with_values
-from ..data.weighting import is_sparse
+from ..data.tables import Table
+from ..data.weighting import adjacency_in_order, is_sparse
 from ..fit import Fit, factorize
-from ..objectives.losses import frobenius, scalar
+from ..fit.alignment import objective_for, start_in_order
+from ..objectives.losses import frobenius
 from ..objectives.penalties import Graph
 from ..objectives.terms import H_SIDE, W_SIDE, Objective
 from ..solvers import MultiplicativeUpdates
@@ -91,7 +93,11 @@ def error_graph_nmf(
     `sigma` and `epsilon` are those of `jnmf.graphs.error_graph`. `key` and `init` give the start, as in
     `factorize`, and `tol` and `max_steps` apply to the last round, which runs until it converges.
     """
-    X, base, lam = as_matrix(X, "X"), as_weights(weights), scalar(lam, "lam")
+    table = Table.of(X)
+    X, lam, init = as_matrix(table, "X"), scalar(lam, "lam"), start_in_order(init, table.names, "init")
+    base = objective_for(table, frobenius(weights)).loss.weights
+    neighbours = adjacency_in_order(neighbours, table.samples)
+    feature_neighbours = adjacency_in_order(feature_neighbours, table.features)
     rounds = whole_number(rounds, "rounds", 1)
     if mode is not None:
         reweigh(np.zeros(()), mode)  # type: ignore[arg-type]

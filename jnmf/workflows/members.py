@@ -14,9 +14,12 @@ from jax.extend.core import jaxpr_as_fun
 from ..data import SparseMatrix, Stored, check_entries
 from ..data.checks import readable
 from ..data.coverage import name_unobserved
+from ..data.errors import listed
 from ..data.numerics import alike
 from ..data.shards import as_sharded, split_of
+from ..data.tables import Table
 from ..fit import Fit
+from ..fit.alignment import objective_for
 from ..fit.job import Job
 from ..fit.warmup import has_traps
 from ..objectives.terms import Objective, Shapes
@@ -25,6 +28,7 @@ from .batches import batch_size, even_size, member, plain, run_jobs, to_host
 
 # Lower ranks share the program of a higher one while they fill this much of it, or it is small.
 LEAST_FILL, SMALL_RANK = 1 / 3, 16
+OPTIONS = {"solver", "normalize", "fixed", "tol", "max_steps", "allow_negative"}
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,10 @@ class Member:
 
 @dataclass(frozen=True)
 class Design:
-    """What the members have in common."""
+    """What the members have in common. `table` is the data as it was given, with its names."""
 
     X: Stored
+    table: Table
     points: list[dict[str, Any]]
     key: Any
     first_init: str | None
@@ -101,9 +106,15 @@ def _build(make: Callable[..., Objective], design: Design, shapes: Shapes) -> li
         objective = make(**point)
         if not isinstance(objective, Objective):
             raise ValueError(f"make_objective must return an objective, but gave {objective!r}.")
+        objective = objective_for(design.table, objective)
         floats, rest = design.split(i)
         if floats and objective.has_functions:
-            objective = _traced(make, floats, rest, shapes, programs) or objective
+            objective = (
+                _traced(
+                    lambda **point: objective_for(design.table, make(**point)), floats, rest, shapes, programs
+                )
+                or objective
+            )
         if objective.has_functions:
             objective = objective.fitted_to(shapes)
         if objectives and alike(objective, objectives[0]):
@@ -150,6 +161,10 @@ def run_objectives(
     vary: Vary | None,
 ) -> Iterator[tuple[int, Fit]]:
     options, objectives = design.options, by_rank[members[0].rank]
+    if unknown := sorted(set(options) - OPTIONS):
+        raise TypeError(
+            f"There is no argument {unknown[0]!r} here. Each fit takes {listed(sorted(OPTIONS), 9)}."
+        )
     possible = "fixed" not in options and all(objective.ignores_dead_components for objective in objectives)
     possible &= getattr(options.get("solver"), "ignores_dead_components", True)
     padded = padded_ranks({m.rank for m in members}, possible)
@@ -158,7 +173,7 @@ def run_objectives(
     for weights in {id(w): w for w in (o.loss.weights for o in objectives)}.values():
         placed = weights and weights.beside(split_of(design.X))
         check_entries(as_sharded(design.X), placed, options.get("allow_negative", False))
-        name_unobserved(as_sharded(design.X), placed)
+        name_unobserved(as_sharded(design.X), placed, design.table.names)
 
     def jobs(group: list[Member], top: int) -> Iterator[tuple[int, Job]]:
         # Members are taken in an order in which the last data and start can often be used again.

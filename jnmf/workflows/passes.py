@@ -21,8 +21,9 @@ from ..objectives.summary import Summary
 from ..objectives.terms import Objective
 from ..solvers.momentum import Momentum
 from ..solvers.rows import ROUND
-from .checkpoints import FORMAT
+from .checkpoints import CheckpointError, reading
 
+FORMAT = 1
 SAVE_SECONDS = 60
 ZERO: Any = np.float32(0)
 
@@ -53,10 +54,11 @@ class Place(NamedTuple):
 
 @dataclass
 class Store:
-    """A checkpoint, which only a run of the same `identity` may resume."""
+    """A checkpoint, which only a run of the same `identity`, on rows with the same `digest`, may resume."""
 
     file: Path
     identity: str
+    digest: str
     saved_at: float = 0.0
 
     def load(self) -> tuple[Place, np.ndarray] | None:
@@ -64,11 +66,13 @@ class Store:
         self.saved_at = time.monotonic()
         if not self.file.exists():
             return None
-        with np.load(self.file) as file:
-            if (file["format"], file["identity"]) != (FORMAT, self.identity):
-                raise ValueError(
-                    f"{self.file.parent} holds a different run: the data, rank, objective, blocks or "
-                    "start have changed. Use another folder, or delete that one."
+        with reading(self.file), np.load(self.file) as file:
+            saved = file["format"], file["identity"], file.get("digest", self.digest)
+            if saved != (FORMAT, self.identity, self.digest):
+                raise CheckpointError(
+                    self.file.parent,
+                    "holds a different run: the data, rank, objective, blocks or start have changed. Use "
+                    "another folder, or delete that one.",
                 )
             W = file["W"]
             blank = Place.opening(W[:1], False)
@@ -77,7 +81,7 @@ class Store:
     def save(self, place: Place, W: np.ndarray) -> None:
         named = {jax.tree_util.keystr(path): leaf for path, leaf in jax.tree.leaves_with_path(place)}
         with replacing(self.file) as file:
-            np.savez(file, format=FORMAT, identity=self.identity, W=W, **named)
+            np.savez(file, format=FORMAT, identity=self.identity, digest=self.digest, W=W, **named)
         self.saved_at = time.monotonic()
 
 
@@ -91,6 +95,7 @@ class Passes:
     W: np.ndarray
     store: Store | None
     bar: Any
+    checked: bool = False
 
     def run(self, place: Place, tol: float, limit: int) -> Fit:
         tolerance = Tolerance.of(tol, self.online.objective.loss.tol)
@@ -119,6 +124,7 @@ class Passes:
         )
 
     def _read_all(self, place: Place, solve: bool) -> Place:
+        whole = not place.done
         for block, (W, tally) in self._visits(place, solve):
             W, tally = jax.device_get((W, tally))
             self.W[block.start : block.start + block.length] = W.T[: block.length]
@@ -126,6 +132,7 @@ class Passes:
             self.bar.update(block.length)
             if self.store is not None and time.monotonic() - self.store.saved_at > SAVE_SECONDS:
                 self.store.save(place, self.W)
+        self.checked |= whole
         return place
 
     def _visits(self, place: Place, solve: bool) -> Iterator[tuple[Block, tuple[Any, Tally]]]:
@@ -134,7 +141,7 @@ class Passes:
         size = self.blocks.size
         limit = None if solve else np.int32(ROUND)
         for start, rows in self.blocks(int(place.done)):
-            block = self.place_block(rows, size, start, check=place.passes == 0)
+            block = self.place_block(rows, size, start, check=not self.checked)
             yield from pending
             W = np.zeros((len(place.H), size), self.W.dtype)
             W[:, : block.length] = self.W[start : start + size].T * place.growth

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..data import Weights
 from ..data.checks import whole_number
+from ..fit.alignment import objective_for
 from ..objectives.losses import FROBENIUS
 from ..objectives.terms import Objective
 from ..weights import heldout_error
@@ -64,6 +65,7 @@ def select_rank(
     design, members = plan(X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options)
 
     objectives = objectives_by_rank(objective, design, members)
+    objective = objective_for(design.table, objective)
 
     def parts(start: int) -> tuple[Weights, Weights]:
         return split(design.X, holdout, design.start(restarts + start)[1], objective.loss.weights)

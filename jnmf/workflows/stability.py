@@ -8,10 +8,12 @@ import jax
 import numpy as np
 
 from ..data import Stored, Weights
-from ..data.checks import put, require_memory, whole_number
+from ..data.checks import put, whole_number
+from ..data.limits import require_memory
 from ..data.shards import as_sharded, over_devices, split_of
 from ..data.stored import values_of, with_values
 from ..fit import Fit, factorize
+from ..fit.alignment import objective_for
 from ..objectives.losses import FROBENIUS, KullbackLeibler
 from ..objectives.problem import Problem
 from ..objectives.terms import Objective, Shapes
@@ -169,6 +171,7 @@ def consensus(
     # With nothing fixed, but as a mask, the runs share their program with the last fit.
     design.options.setdefault("fixed", np.empty((0, design.X.shape[1])))
     by_rank = objectives_by_rank(objective, design, members)
+    objective = objective_for(design.table, objective)
     vary = _resampling(resample, objective, design.key)
     fits = collect(
         design,

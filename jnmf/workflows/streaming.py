@@ -7,13 +7,15 @@ import jax
 import numpy as np
 
 from ..data.blocks import Blocks, Placer
-from ..data.checks import is_traced, read_key, whole_number
+from ..data.checks import is_traced, read_key, scalar, whole_number
+from ..data.names import Names
 from ..fit import Fit
+from ..fit.alignment import start_in_order
 from ..fit.arguments import check_objective, read_factor
 from ..fit.online import Online
-from ..objectives.losses import FROBENIUS, scalar
+from ..objectives.losses import FROBENIUS
 from ..objectives.terms import Objective, Shapes
-from .checkpoints import fingerprint
+from .fingerprints import fingerprint
 from .passes import Passes, Place, Store
 from .sampling import ROWS_PER_COMPONENT, Sample
 
@@ -64,18 +66,20 @@ def factorize_stream(
     rank, max_passes = whole_number(rank, "rank", 1), whole_number(max_passes, "max_passes", 0)
     check_objective(objective, allow_negative)
     blocks = Blocks(X, None if block_rows is None else whole_number(block_rows, "block_rows", 1))
+    names = Names(None, blocks.feature_names)
+    objective = objective.in_order(names)
+    init, fixed = start_in_order(init, names, "init"), start_in_order(fixed, names, "fixed")
     online = Online.of(objective, Shapes(2, blocks.features, rank, blocks.dtype), fixed, normalize)
     tol = float(scalar(objective.loss.tol if tol is None else tol, "tol"))
-    sample, share = blocks.sample(max(blocks.size, ROWS_PER_COMPONENT * rank))
+    sample, share = blocks.sample(max(blocks.size, ROWS_PER_COMPONENT * rank), digest=checkpoint is not None)
     place_block = Placer(blocks.dtype, allow_negative)
     init = init.H if isinstance(init, Fit) else init[-1] if isinstance(init, tuple) and init else init
 
     store = None
     if checkpoint is not None:
         start = init, jax.random.key_data(read_key(key)), start_steps
-        store = Store(
-            Path(checkpoint, "stream.npz"), fingerprint(sample, blocks.rows, blocks.size, rank, online, start)
-        )
+        identity = fingerprint(sample, blocks.rows, blocks.size, rank, online, start)
+        store = Store(Path(checkpoint, "stream.npz"), identity, blocks.digest)
     if store is not None and (saved := store.load()) is not None:
         place, W = saved
     else:

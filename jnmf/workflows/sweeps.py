@@ -10,15 +10,19 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ..data import Stored, as_stored
-from ..data.checks import memory_limit, read_key, require_memory, whole_number
+from ..data import Stored, as_stored, as_weights
+from ..data.checks import read_key, whole_number
+from ..data.limits import memory_limit, require_memory
 from ..data.stored import as_matrix
+from ..data.tables import Table
 from ..fit import Fit, Status, factorize
+from ..fit.alignment import start_in_order
 from ..objectives.losses import FROBENIUS, frobenius
 from ..objectives.terms import Objective
 from ..weights import holdout as split
 from ..weights.holdouts import comparable_error
-from .checkpoints import Checkpoint, fingerprint
+from .checkpoints import Checkpoint
+from .fingerprints import fingerprint, surroundings
 from .members import Design, Member, Vary, call_fit, objectives_by_rank, run_function, run_objectives
 
 if TYPE_CHECKING:
@@ -145,6 +149,8 @@ def sweep(
         if make_objective is not frobenius:
             raise ValueError("Pass either make_objective or fit, not both.")
         objectives, given = [FROBENIUS], options.get("weights")
+        if (weights := as_weights(given)) is not None and weights.names:
+            given = options["weights"] = weights.in_order(design.table.names)
     train = test = None
     if holdout is not None:
         _check_holdout(fit)
@@ -172,7 +178,7 @@ def sweep(
             else factorize(X, m.rank, by_rank[m.rank][m.point], init=found, **options)
         )
 
-    fits = collect(design, members, run, checkpoint, progress, (holdout, fit or objectives))
+    fits = collect(design, members, run, checkpoint, progress, (holdout, fit or objectives), fit)
     if fit is not None:
         _check_restarts(members, fits)
 
@@ -201,7 +207,8 @@ def plan(
         )
     )
     axes = {name: _axis(name, values) for name, values in (grid or {}).items()}
-    restarts, X = whole_number(restarts, "restarts", 1), as_matrix(X, "X", sharded=True)
+    table = Table.of(X)
+    restarts, X = whole_number(restarts, "restarts", 1), as_matrix(table, "X", sharded=True)
     if not ranks:
         raise ValueError("ranks is empty. Give at least one.")
     count = np.prod([len(values) for values in axes.values()], dtype=float) * restarts
@@ -212,11 +219,13 @@ def plan(
     points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
     places = itertools.product(range(len(points)), ranks, range(restarts))
     options = dict(options)
+    if "fixed" in options:
+        options["fixed"] = start_in_order(options["fixed"], table.names, "fixed")
     first_init = options.pop("init", None)
     if not isinstance(first_init, str | None):
         raise ValueError('Among many fits, init names the first start, such as "auto" or "random".')
     budget = MEMORY_SHARE * memory_limit() if memory is None else memory
-    design = Design(as_stored(X, densify), points, read_key(key), first_init, options, budget)
+    design = Design(as_stored(X, densify), table, points, read_key(key), first_init, options, budget)
     return design, [Member(index, *place) for index, place in enumerate(places)]
 
 
@@ -240,16 +249,24 @@ def collect(
     checkpoint: Any,
     progress: bool | None,
     identity: Any,
+    function: Any = None,
 ) -> list[Fit]:
-    """Every member's fit: from the checkpoint if it is there, and otherwise from `run`."""
+    """Every member's fit: from the checkpoint if it is there, and otherwise from `run`.
+
+    `function` is the user's, if `run` calls one.
+    """
     from tqdm import tqdm
 
     fits, folder = {}, None
     if checkpoint is not None:
         places = [(m.point, m.rank, m.start) for m in members]
         common = design.X, design.points, jax.random.key_data(design.key), design.first_init, design.options
-        folder = Checkpoint(checkpoint, fingerprint(identity, places, common))
+        folder = Checkpoint(
+            checkpoint, fingerprint(identity, places, common), function and surroundings(function)
+        )
         fits = dict(folder.load())
+        for index, again in run(folder.in_doubt({i: places[i][:2] for i in fits})) if function else ():
+            folder.confirm(fits[index], again)
     hidden = None if progress is None else not progress
     with tqdm(total=len(members), initial=len(fits), unit="fit", disable=hidden) as bar:
         for index, fit in run(set(range(len(members))) - set(fits)):

@@ -1,5 +1,6 @@
 """Learning an objective's hyperparameters by gradient descent on held-out error."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,11 @@ from jax import Array
 
 from ..data import prepare
 from ..data.checks import non_negative, whole_number
+from ..data.errors import UnobservedWarning
+from ..data.stored import as_matrix
+from ..data.tables import Table
 from ..fit import Fit, Implicit, factorize
+from ..fit.alignment import objective_for, start_in_order
 from ..objectives.terms import Objective
 from ..weights import holdout as split
 from ..weights.holdouts import comparable_error
@@ -61,17 +66,26 @@ def tune(
     steps, optimizer = whole_number(steps, "steps", 1), optimizer or optax.adam(LEARNING_RATE)
     adjoint = options.pop("adjoint", ADJOINT)
 
+    table = Table.of(X)
+    X = as_matrix(table, "X", sharded=True)
+    for name in {"init", "fixed"} & set(options):
+        options[name] = start_in_order(options[name], table.names, name)
+
+    def build(values: Any) -> Objective:
+        return objective_for(table, make_objective(**values))
+
     def weights(objective: Objective) -> Any:
         return split(X, holdout, key, objective.loss.weights)
 
-    first = make_objective(**start)
+    first = build(start)
     # The test weights stay as they were at the start, or learning could shrink the yardstick.
     train, test = weights(first)
-    fit = factorize(X, rank, first.with_weights(train), key=key, **options)
+    with warnings.catch_warnings(action="ignore", category=UnobservedWarning):  # the last fit names its own
+        fit = factorize(X, rank, first.with_weights(train), key=key, **options)
     options.pop("init", None)
 
     def log_error(logs: Any, X: Any, test: Any, pair: Any) -> tuple[Array, Any]:
-        objective = make_objective(**jax.tree.map(jnp.exp, logs))
+        objective = build(jax.tree.map(jnp.exp, logs))
         fit = factorize(
             X, rank, objective.with_weights(weights(objective)[0]), init=pair, adjoint=adjoint, **options
         )
@@ -96,4 +110,4 @@ def tune(
             "The held-out error is NaN at every step. Check the objective, and that X has entries to hide."
         )
     best = {name: np.exp(np.asarray(log)) for name, log in tried[np.nanargmin(errors)].items()}
-    return Tuned(best, factorize(X, rank, make_objective(**best), init=best_pair, **options), errors)
+    return Tuned(best, factorize(X, rank, build(best), init=best_pair, **options), errors)

@@ -170,3 +170,26 @@ def test_missing_cells_are_filled_within_the_data_and_empty_samples_are_named():
     gappy.to_csv("gappy.csv")
     assert "no observed cell in row 's4'" in run("fit gappy.csv --rank 10 --out out")
     assert (table("out/W.csv") @ table("out/H.csv")).max().max() < 2 * FRAME.max().max()
+
+
+def test_transform_reads_the_layer_that_the_model_was_fitted_to():
+    anndata.AnnData(np.log1p(FRAME), layers={"counts": FRAME.to_numpy()}).write_h5ad("cells.h5ad")
+    run("fit cells.h5ad --layer counts --rank 3 --out out")
+    assert "layer 'counts'" in run("transform cells.h5ad --model out --out new")
+    assert distance(table("new/W.csv"), table("out/W.csv")) < 1e-3
+    run("transform cells.h5ad --layer X --model out --out logged")
+    assert distance(table("logged/W.csv"), table("out/W.csv")) > 0.1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "epa_pmf/Dataset-Baltimore_con.txt --rank 6",
+        "epa_pmf/Dataset-StLouis-con.csv --uncertainty {}/epa_pmf/Dataset-StLouis-unc.csv --rank 5",
+        "mutations/pcawg_breast_sbs.csv --transpose --loss kl --rank 8",
+        "10x_v3 --loss kl --rank 4",
+    ],
+)
+def test_real_files_are_fitted_to_convergence(data_folder, arguments):
+    files = data_folder / "files"
+    assert "Converged after" in run(f"fit {files}/{arguments.format(files)} --out out")

@@ -97,3 +97,13 @@ def test_it_warns_when_cut_short_and_shows_progress(capsys):
     quiet, loud = (jnmf.NMF(6, verbose=verbose).fit(X) for verbose in (0, 1))
     assert f"{loud.n_iter_} steps" in capsys.readouterr().err and loud.n_iter_ > 20
     np.testing.assert_allclose(loud.components_, quiet.components_, atol=1e-9)
+
+
+def test_it_transforms_as_scikit_learn_does_with_assigned_components_and_new_parameters():
+    ours, theirs = jnmf.NMF(RANK), decomposition.NMF(RANK, tol=1e-10, max_iter=10_000)
+    for model in (ours, theirs):
+        model.components_ = start()[1]
+    for alpha in (0.0, 0.05):
+        W, V = (model.set_params(alpha_W=alpha, l1_ratio=0.5).transform(X) for model in (ours, theirs))
+        assert distance(W, V) < 1e-4
+    np.testing.assert_allclose(ours.inverse_transform(W[0]), theirs.inverse_transform(W[0]), strict=True)

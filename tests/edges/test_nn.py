@@ -1,3 +1,5 @@
+import pickle
+
 import equinox as eqx
 import jax
 import numpy as np
@@ -33,3 +35,17 @@ def test_training_recovers_a_dictionary_and_keeps_it_valid():
         layer, state = step(layer, state)
     assert layer.H.min() >= 0 and matched(layer.H, H).min() > 0.99
     np.testing.assert_allclose(np.linalg.norm(layer.H, axis=1), 1, rtol=1e-5)
+
+
+def test_layers_share_a_structure_and_can_be_pickled_stacked_and_resumed():
+    def make(key):
+        return jnmf.nn.NMFLayer(20, RANK, jnmf.frobenius() + jnmf.l1(0.1, "W"), key=key)
+
+    layers, x = [make(0), pickle.loads(pickle.dumps(make(1)))], noisy()[4]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+    assert distance(jax.vmap(lambda layer: layer(x))(stacked), [make(key)(x) for key in (0, 1)]) < 1e-4
+    optimizer = optax.sgd(1.0, momentum=0.5)
+    updates, _ = optimizer.update(layers[1], pickle.loads(pickle.dumps(optimizer.init(layers[0]))))
+    np.testing.assert_allclose(updates.weight, -layers[1].weight)
+    other = jnmf.nn.NMFLayer(20, RANK, jnmf.frobenius() + jnmf.l1(0.2, "W"), key=0)
+    assert jax.tree.structure(other) != jax.tree.structure(layers[0])

@@ -9,7 +9,7 @@ import scipy.sparse
 
 import jnmf
 from jnmf.fit.job import Job
-from jnmf.workflows.checkpoints import fingerprint
+from jnmf.workflows.fingerprints import fingerprint
 from tests.helpers import tall
 
 FIXTURES = Path(__file__).parent / "fixtures"

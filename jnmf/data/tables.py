@@ -1,0 +1,123 @@
+"""A matrix with the names of its rows and columns, from whatever kind of table users hold."""
+
+import sys
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import scipy.sparse
+
+from .errors import listed
+from .indices import check_indices
+from .names import Names, places, taken
+
+
+class NamedGraph(scipy.sparse.csr_array):
+    """An adjacency that knows the names of its `nodes`. A matrix that is computed from it does not."""
+
+    nodes: Any = None
+
+
+class Table(NamedTuple):
+    """A matrix with its labels, which are `None` if it has none, and `notes` on how it was read."""
+
+    X: Any
+    samples: Any = None
+    features: Any = None
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, data: Any) -> "Table":
+        """From a pandas, Polars or Arrow table, an AnnData, or a bare matrix."""
+        if isinstance(data, Table):
+            return data
+        if isinstance(data, NamedGraph):
+            return cls(scipy.sparse.csr_array(data), data.nodes, data.nodes)
+        if isinstance(data, np.ndarray | jax.Array | list | tuple) or scipy.sparse.issparse(data):
+            return cls(data)
+        if is_anndata(data):
+            return anndata_table(data)
+        pd = sys.modules.get("pandas")
+        if pd is not None and isinstance(data, pd.DataFrame):
+            zero = [d == pd.SparseDtype(getattr(d, "subtype", float), 0) for d in set(data.dtypes)]
+            return cls(data.sparse.to_coo() if zero and all(zero) else data, data.index, data.columns)
+        return _from_columns(data) if hasattr(data, "schema") else cls(data)
+
+    @property
+    def names(self) -> Names:
+        return Names(self.samples, self.features)
+
+    @property
+    def T(self) -> "Table":
+        return Table(self.X.T, self.features, self.samples, self.notes)
+
+    def in_order(self, wanted: Names, what: str) -> Any:
+        """Its matrix, with the `wanted` rows and columns. An error calls it `what`."""
+        rows = places(self.samples, wanted.rows, f"rows of {what}")
+        return taken(self.X, rows, places(self.features, wanted.columns, f"columns of {what}"))
+
+    def aligned(self, features: Any, what: str = "features") -> "Table":
+        """With exactly these `features`, in their order. Without names on both sides, as it is."""
+        if (columns := places(self.features, features, what)) is None:
+            return self
+        unused = self.features.delete(columns)
+        notes = (f"{len(unused)} {what} are not used: {listed(unused)}",) if len(unused) else ()
+        return Table(taken(self.X, None, columns), self.samples, features, self.notes + notes)
+
+    def labelling(self, values: Any) -> Any:
+        """A dense array that goes with this table, or broadcasts to it, as a DataFrame."""
+        import pandas as pd
+
+        names = Names().or_else(self.names, values.shape)
+        return pd.DataFrame(values, names.rows, names.columns, copy=False)
+
+
+def factors_in_order(W: Any, H: Any, names: Names, what: str = "") -> tuple[Any, Any]:
+    """`W` by its samples, and `H` by its features. Either may be `None`."""
+    W, H = Table.of(W), Table.of(H)
+    both = W.features is not None and H.samples is not None and set(W.features) == set(H.samples)
+    return (
+        W.in_order(Names(names.rows, H.samples if both else None), f"{what}W"),
+        H.in_order(Names(None, names.columns), f"{what}H"),
+    )
+
+
+def _from_columns(data: Any) -> Table:
+    """A table with no index. Its columns of text and dates label the rows."""
+    import narwhals as nw
+    import pandas as pd
+
+    frame = nw.from_native(data).lazy().collect()
+    numbers = [name for name, kind in frame.schema.items() if kind.is_numeric() or kind == nw.Boolean]
+    labels = [pd.Index(frame[name].to_list(), name=name) for name in frame.columns if name not in numbers]
+    if not numbers:
+        raise ValueError(f"The table has no column of numbers, only {listed(frame.columns)}.")
+    single = all(frame.schema[name] == nw.Float32 for name in numbers)
+    X = frame.select(nw.col(numbers).cast(nw.Float32 if single else nw.Float64)).to_numpy()
+    samples = None if not labels else labels[0] if len(labels) == 1 else pd.MultiIndex.from_arrays(labels)
+    return Table(X, samples, pd.Index(numbers))
+
+
+def is_anndata(data: Any) -> bool:
+    return hasattr(type(data), "obs_names") and hasattr(type(data), "layers")
+
+
+def check_layer(layer: str | None, choices: Any) -> None:
+    if layer not in (None, "X") and layer not in choices:
+        raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(['X', *choices])}.")
+
+
+def anndata_table(adata: Any, layer: str | None = None) -> Table:
+    """Its `"X"`, a layer or its `"raw"`. By default `X`, which must not be negative if another would do."""
+    choices = [*(name for name in adata.layers if name), *(["raw"] if adata.raw is not None else [])]
+    check_layer(layer, choices)
+    source = adata.raw if layer == "raw" and layer not in adata.layers else adata
+    X = adata.layers[layer] if layer is not None and layer in adata.layers else source.X
+    if adata.isbacked and X is not None and not scipy.sparse.issparse(X):
+        X = X.to_memory() if hasattr(X, "to_memory") else np.asarray(X)
+    if scipy.sparse.issparse(X):
+        check_indices(X, "X")
+    if X is None or (layer is None and choices and X.min() < 0):
+        fault = "is empty" if X is None else "has negative values, as it does after scaling"
+        raise ValueError(f"X {fault}. Choose one of {listed(choices)} with layer= or --layer.")
+    return Table(X, adata.obs_names, source.var_names)
