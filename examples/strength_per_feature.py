@@ -14,7 +14,8 @@ X = signal + rng.normal(size=signal.shape) * np.repeat([0.5, 2.0], 20)
 
 
 def ridge(strength):
-    return jnmf.frobenius() + jnmf.l2(1.0, on="W") + jnmf.l2(strength, on="H")
+    # The hidden cells get no term of their own, so that the ridges alone regularise.
+    return jnmf.frobenius(missing="ignore") + jnmf.l2(1.0, on="W") + jnmf.l2(strength, on="H")
 
 
 for name, start in [("one strength", 5.0), ("one per feature", np.full(40, 5.0))]:

@@ -1,5 +1,7 @@
 """Seeded inputs, and oracles written in NumPy from the formulas."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -37,9 +39,9 @@ LOSSES = {
     "frobenius": jnmf.frobenius,
     "kl": jnmf.kl,
     "itakura_saito": jnmf.itakura_saito,
-    "beta": lambda weights=None: jnmf.beta_divergence(1.5, weights),
-    "huber": lambda weights=None: jnmf.huber(0.2, weights),
-    "custom": lambda weights=None: jnmf.loss(log_cosh, weights),
+    "beta": functools.partial(jnmf.beta_divergence, 1.5),
+    "huber": functools.partial(jnmf.huber, 0.2),
+    "custom": functools.partial(jnmf.loss, log_cosh),
 }
 
 

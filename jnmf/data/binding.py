@@ -73,14 +73,14 @@ def _weighted_sparse(
     def weighted(chunks: Chunks, outer: Outer, values: Slots, own: Any, counted: Array) -> Entries:
         scale = jnp.where(counted, outer.at(chunks.rows, chunks.columns), 0)
         weight = scale * own
-        covered = None if level is None else scale * level
-        return Entries(chunks, _blank(values, weight), _blank(weight, weight), covered)
+        kept = _blank(weight, weight)
+        covered = kept if entries is None else None if level is None else scale * level
+        return Entries(chunks, _blank(values, weight), kept, covered)
 
     def part(owner: SparseMatrix, values: Slots, own: Any, counted: Array) -> tuple[SparseMatrix, Entries]:
         return owner, weighted(owner.by_row, outer, values, own, counted)
 
     if entries is None:  # each side is weighted on its own, which a frozen matrix allows too
-        level = jnp.ones((), X.dtype)
         by_row = weighted(X.by_row, outer, X.values, 1, X.by_row.stored)
         by_column = weighted(X.by_column, outer.T, X.turned(X.values), 1, X.by_column.stored)
         return Sparse((by_row,), (by_column,), outer, X.shape)

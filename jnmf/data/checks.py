@@ -18,12 +18,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def eagerly(fn: Any, *arguments: Any) -> Any:
+def eagerly(jitted: Any, *arguments: Any) -> Any:
     """A concrete result for concrete arguments, even under `jit`."""
-    if is_traced(arguments):
-        return fn(*arguments)
-    with jax.ensure_compile_time_eval():
-        return fn(*arguments)
+    result = jitted(*arguments)
+    if is_traced(arguments) or not is_traced(result):
+        return result
+    return jitted.lower(*arguments).compile()(*arguments)
 
 
 def on_cpu(device: Any = None) -> bool:

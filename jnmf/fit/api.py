@@ -5,6 +5,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,6 +27,7 @@ from .alignment import objective_for, with_features
 from .arguments import read_factor, read_problem, read_steps
 from .coefficients import ROW_LIMIT, solve_new_rows
 from .job import Job
+from .programs import program
 from .result import Fit, Status
 from .solve import Controls, Inputs
 
@@ -193,7 +195,11 @@ def transform(
     controls = Controls(None, tol, read_steps(ROW_LIMIT if max_steps is None else max_steps), valid)
     screen = is_traced(checked)
     inputs = Inputs(stored, _without_unseen_features(Objective(kept), H), (None, None))
-    (W, solved), all_solved = _transform(inputs, H, typical, controls, screen and not allow_negative)
+    given = inputs, H, typical, controls
+    for newton in (True,) if is_traced(given) else (False, True):
+        (W, solved), all_solved = _transform(Solve(screen and not allow_negative, newton), *given)
+        if not is_traced(all_solved) and all_solved:
+            break
     if not (quiet or is_traced(all_solved) or all_solved):
         rows = numbered("row", np.flatnonzero(~np.asarray(solved))) if solved.is_fully_addressable else "rows"
         warnings.warn(
@@ -213,23 +219,30 @@ def _without_unseen_features(objective: Objective, H: Any) -> Objective:
     return objective.with_weights((loss.weights or Weights()).times(columns=seen.astype(H.dtype)))
 
 
-@jax.jit(static_argnums=4)
-def _transform(inputs: Inputs, H: Array, typical: Any, controls: Controls, screen: bool) -> tuple[Any, Array]:
-    return over_devices(inputs.X, functools.partial(_coefficients, screen), inputs, H, typical, controls)
+class Solve(eqx.Module):
+    """Whether a `transform` has to `screen` its rows for negative entries, and can take `newton` steps."""
+
+    screen: bool = eqx.field(static=True)
+    newton: bool = eqx.field(static=True)
+
+
+@program
+def _transform(solve: Solve, inputs: Inputs, H: Array, typical: Any, controls: Controls) -> tuple[Any, Array]:
+    return over_devices(inputs.X, functools.partial(_coefficients, solve), inputs, H, typical, controls)
 
 
 def _coefficients(
-    screen: bool, inputs: Inputs, H: Array, typical: Any, controls: Controls
+    solve: Solve, inputs: Inputs, H: Array, typical: Any, controls: Controls
 ) -> tuple[Any, Array]:
     inputs = inputs._replace(profile=Profile.of_components(H, typical))
     given, held, tol = constant((inputs, H, controls.tol))
     solver = default_solver(inputs.objective)
     W, unsolved = solve_new_rows(
-        given.problem(None), solver, (held, held), tol, controls.max_steps, warm=False
+        given.problem(None), solver, (held, held), tol, controls.max_steps, warm=False, newton=solve.newton
     )
     (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
     X = inputs.problem(None).X
-    sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x)
+    sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if solve.screen else x)
     good = controls.valid & jnp.isfinite(sums) & jnp.isfinite(W).all(axis=0)
     solved = good & ~unsolved
     return (jnp.where(good[:, None], W.T, jnp.nan), solved), (~solved).sum(dtype=W.dtype) == 0

@@ -32,11 +32,12 @@ class Round(NamedTuple):
 
 
 def solve_W(
-    problem: Problem, solver: Solver, pair: Pair, tol: Any, limit: Any, warm: bool
+    problem: Problem, solver: Solver, pair: Pair, tol: Any, limit: Any, warm: bool, newton: bool = True
 ) -> tuple[Factor, Array]:
     """The best `W` for the `H` of `pair`, and the rows that are not solved.
 
-    Unless `warm`, it does not depend on the `W` there.
+    Unless `warm`, it does not depend on the `W` there. Without `newton`, the rows that need Newton steps
+    count as not solved: those are seldom needed, and take as long to compile as all the rest of a fit.
     """
     whole = problem.half(W_SIDE, pair)
     scales = problem.feature_scales(whole.G)
@@ -49,11 +50,13 @@ def solve_W(
         steps = jnp.where(dependent & half.separable, jnp.minimum(limit, FEW_STEPS), limit)
         F, _, unsolved = solve_rows(solver, half, F, solver.init(half, F), tighter, steps)
         doubtful = (dependent | (unsolved & half.separable)) & (limit > 0)
-        F, left = lax.cond(
-            doubtful.sum(dtype=F.dtype) > 0,
-            lambda: finish_rows(half, scales, F, doubtful, tol, finishing),
-            lambda: (F, doubtful),
-        )
+        left = doubtful
+        if newton:
+            F, left = lax.cond(
+                doubtful.sum(dtype=F.dtype) > 0,
+                lambda: finish_rows(half, scales, F, doubtful, tol, finishing),
+                lambda: (F, doubtful),
+            )
         if not problem.loss.squared and half.feasible.axis is None:
             F = with_exact_zeros(half, F, limit > 0)
         return F, jnp.broadcast_to(jnp.where(doubtful, left, unsolved)[0], F.shape[1:])
@@ -63,7 +66,7 @@ def solve_W(
 
 
 def solve_new_rows(
-    problem: Problem, solver: Solver, pair: Pair, tol: Any, limit: Any, warm: bool
+    problem: Problem, solver: Solver, pair: Pair, tol: Any, limit: Any, warm: bool, newton: bool = True
 ) -> tuple[Factor, Array]:
     """`solve_W` for new rows, in rounds where the problem depends on its solution.
 
@@ -72,7 +75,7 @@ def solve_new_rows(
     """
     traps = not warm and any(term.traps for term in problem.penalties)
     if problem.shrinkage is None and not traps:
-        return solve_W(problem, solver, pair, tol, limit, warm)
+        return solve_W(problem, solver, pair, tol, limit, warm, newton)
     H, rows = pair[H_SIDE], problem.X.shape[0]
     half = (problem.near(pair) if warm else problem).half(W_SIDE, pair)
 
@@ -80,7 +83,7 @@ def solve_new_rows(
         acts = warm | (now.steps > 0)
         terms = tuple(replace(t, strength=t.strength * acts) if t.traps else t for t in problem.penalties)
         W, unsolved = solve_W(
-            replace(problem, penalties=terms, slopes=now.slopes), solver, (now.W, H), tol, limit, True
+            replace(problem, penalties=terms, slopes=now.slopes), solver, (now.W, H), tol, limit, True, newton
         )
         W, unsolved = jnp.where(now.moving[None], W, now.W), jnp.where(now.moving, unsolved, now.unsolved)
         slopes, moving = problem.near((W, H)).slopes, jnp.full(rows, traps & ~acts)

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 from jax import Array
 
@@ -20,6 +19,7 @@ from . import solve
 from .alignment import objective_for, start_in_order
 from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
+from .programs import program
 from .result import CHECKS, Fit, Status
 from .solve import Controls, Inputs, Plan
 from .warmup import has_traps, is_uneven, warm_up, without_penalties
@@ -69,11 +69,19 @@ class Job(eqx.Module):
         return cls(Plan(rank, solver, name, order), inputs, controls)
 
     def run(self) -> Fit:
-        fit, rough = _run(self.warmed_up())
+        job = self.warmed_up()
+        fit, rough, put_off = _run(job.with_newton_steps() if is_traced(job) else job)
+        if not is_traced(job) and is_traced(put_off):  # its arrays are concrete, but the call is under `jit`
+            fit, rough, _ = _run(job.with_newton_steps())
+        elif not is_traced(put_off) and put_off:
+            fit, rough, _ = _run(job.continuing(fit).with_newton_steps())
         if not isinstance(whole(self.inputs.X), SparseMatrix) or not (is_traced(rough) or rough):
             return fit
         value, loss, _ = self.inputs.objective.evaluate(self.inputs.X, fit.W, fit.H)
         return replace(fit, value=value, loss=loss)
+
+    def with_newton_steps(self) -> "Job":
+        return replace(self, plan=replace(self.plan, newton=True))
 
     def components(self) -> Array:
         """`H` alone, which spares the last solve for `W`."""
@@ -108,8 +116,8 @@ class Job(eqx.Module):
         return self.starting_from(_begin(self.warmed_up()))
 
     def continuing(self, paused: Fit) -> "Job":
-        """What is left of a begun job after it has paused."""
-        taken = int(paused.steps) - int(self.controls.start.steps)
+        """What is left of it after it has paused."""
+        taken = int(paused.steps) - int(getattr(self.controls.start, "steps", 0))
         left = self.controls._replace(max_steps=np.int32(int(self.controls.max_steps) - taken))
         return replace(self, controls=left).starting_from(paused.state)
 
@@ -124,18 +132,18 @@ class Job(eqx.Module):
         return replace(self, controls=self.controls._replace(pause=CHECKS[min(place, len(CHECKS) - 1)]))
 
 
-@jax.jit
-def _run(job: Job) -> tuple[Fit, Array]:
+@program
+def _run(job: Job) -> tuple[Fit, Array, Array]:
     def run(job: Job) -> tuple[Any, Any]:
-        fit, rough = solve.fit(job.plan, job.inputs, job.controls)
+        fit, rough, put_off = solve.fit(job.plan, job.inputs, job.controls)
         by_sample, rest = fit.apart()
-        return by_sample, (rest, rough)
+        return by_sample, (rest, rough, put_off)
 
-    by_sample, (rest, rough) = over_devices(job.inputs.X, run, job)
-    return rest.joined(by_sample), rough
+    by_sample, (rest, rough, put_off) = over_devices(job.inputs.X, run, job)
+    return rest.joined(by_sample), rough, put_off
 
 
-@jax.jit
+@program
 def _first_pair(job: Job) -> tuple[Array, Array]:
     def start(job: Job) -> tuple[Array, Array]:
         W, H = solve.first_pair(job.inputs.problem(job.plan.order), job.plan, job.controls.start)
@@ -144,12 +152,12 @@ def _first_pair(job: Job) -> tuple[Array, Array]:
     return over_devices(job.inputs.X, start, job)
 
 
-@jax.jit
+@program
 def _is_uneven(inputs: Inputs) -> Array:
     return over_devices(inputs.X, lambda inputs: (None, is_uneven(inputs)), inputs)[1]
 
 
-@jax.jit
+@program
 def _warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
     def start(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
         W, H = warm_up(job.plan, job.inputs, job.controls, uneven, traps)
@@ -158,7 +166,7 @@ def _warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array
     return over_devices(job.inputs.X, start, job, uneven, traps)
 
 
-@jax.jit
+@program
 def _begin(job: Job) -> State:
     def begin(job: Job) -> tuple[State, None]:
         problem = job.inputs.problem(job.plan.order)

@@ -17,7 +17,7 @@ from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
 from ..solvers import Solver, default_solver
 from .coefficients import ROW_LIMIT, solve_W
 from .loop import Run, State, advance, begin, resume, unroll
-from .result import MAX_STEPS, Fit, Status, status_of
+from .result import CHECKS, MAX_STEPS, Fit, Status, status_of
 from .starts import named_start
 from .stopping import Tolerance
 
@@ -59,6 +59,7 @@ class Plan:
     """The static choices: each distinct plan is one compilation.
 
     `init` names the start, `order` is the norm of the pin, and `unrolled` a fixed number of steps.
+    Without `newton`, a fit whose last solve needs Newton steps returns before that, to be continued.
     """
 
     rank: int
@@ -66,6 +67,7 @@ class Plan:
     init: str | None
     order: Order
     unrolled: int | None = None
+    newton: bool = False
 
 
 def signature(solver: Solver, order: Order, objective: Objective) -> Any:
@@ -95,8 +97,13 @@ def initial_state(problem: Problem, plan: Plan, inputs: Inputs, start: Any) -> S
     return replace(start, walk=walk, anchor=held(start.anchor))
 
 
-def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls) -> Run:
-    """Step to the tolerance, solve for `W` as `transform` does, and see that the tolerance holds."""
+def _converge(
+    problem: Problem, plan: Plan, objective: Objective, run: Run, controls: Controls
+) -> tuple[Run, Array]:
+    """Step until settled, solve for `W` as `transform` does, and see that it is still settled.
+
+    Also returns whether the solve was put off, for want of Newton steps.
+    """
     allowed = jnp.where(controls.valid, controls.max_steps, 0)
     tol, end = controls.tol, jnp.minimum(run.state.steps + allowed, MAX_STEPS)
     tolerance = Tolerance.of(tol, problem.loss.tol)
@@ -104,29 +111,40 @@ def _converge(problem: Problem, plan: Plan, objective: Objective, run: Run, cont
     row_tol = problem.loss.row_tol * jnp.minimum(tol / problem.loss.tol, 1)
     warm = not problem.half(W_SIDE, run.best).separable or any(term.traps for term in problem.penalties)
 
-    def attempt(carry: tuple[Run, Array, Array]) -> tuple[Run, Array, Array]:
-        run, solved_at, tries = carry
+    def attempt(carry: tuple[Run, Array, Array, Array]) -> tuple[Run, Array, Array, Array]:
+        run, solved_at, tries, _ = carry
         run = advance(problem, plan.solver, run, tolerance, jnp.minimum(end, pause))
         steps, (_, H) = run.state.steps, run.best
         solving = controls.finish & (tol > 0) & (steps > solved_at) & (steps < pause) & ~run.diverged
-        W, _ = solve_W(
-            problem.near(run.best), default_solver(objective), run.best, row_tol, solving * ROW_LIMIT, warm
+        W, unsolved = solve_W(
+            problem.near(run.best),
+            default_solver(objective),
+            run.best,
+            row_tol,
+            solving * ROW_LIMIT,
+            warm,
+            plan.newton,
         )
+        put_off = solving & (unsolved.sum(dtype=W.dtype) > 0) & (not plan.newton)
+        solving &= ~put_off
         if not objective.simplex_sides:
             H = problem.feasible[H_SIDE].hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
         # An offer that falls short sends the fit on; if it cannot go on, it keeps a converged pair.
         last_word = run.settled & ((steps >= end) | (tries >= RETRIES))
         # It may be worse within the tolerance, but never worse than the start.
-        highest = jnp.minimum(run.score.value + tol**2 * jnp.abs(run.score.loss), run.opening)
+        opening = run.state.history[(run.state.unchanged_since > CHECKS).sum()]
+        highest = jnp.minimum(run.score.value + tol**2 * jnp.abs(run.score.loss), opening)
         best = choose(solving, (W, H), run.best)
         return (
             run._replace(best=best, highest=highest, must_settle=last_word, offered=solving),
             steps,
             tries + 1,
+            put_off,
         )
 
-    start = (run, jnp.int32(-1), jnp.int32(0))
-    return lax.while_loop(lambda carry: carry[0].offered, attempt, start)[0]
+    start = (run, jnp.int32(-1), jnp.int32(0), jnp.array(False))
+    run, *_, put_off = lax.while_loop(lambda carry: carry[0].offered, attempt, start)
+    return run, put_off
 
 
 def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit:
@@ -142,15 +160,16 @@ def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit
     return Fit(W, H, value, loss, kkt, state.steps, status, state.history, state)
 
 
-def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array]:
-    """The fit, and whether its loss is only rough and should be evaluated afresh."""
+def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array, Array]:
+    """The fit, whether its loss is rough and should be evaluated afresh, and whether it needs Newton steps."""
     problem = inputs.problem(plan.order)
     run = resume(initial_state(problem, plan, inputs, controls.start))
+    put_off = jnp.array(False)
     if plan.unrolled is None:
-        run = _converge(problem, plan, inputs.objective, run, controls)
+        run, put_off = _converge(problem, plan, inputs.objective, run, controls)
     else:
         run = unroll(problem, plan.solver, run, Tolerance.of(controls.tol, problem.loss.tol), plan.unrolled)
     # On sparse data a recount rarely helps, and is worth compiling only when it does.
     recount = plan.unrolled is not None
     rough = problem.noise(run.score.loss) > ROUGH * run.score.loss
-    return report(problem, run, controls, recount), rough & (not recount)
+    return report(problem, run, controls, recount), rough & (not recount), put_off

@@ -61,6 +61,7 @@ def test_anndata_is_filled_as_scanpy_would(tmp_path):
         lambda: jnmf.kl(jnmf.weights.tfidf(scipy.sparse.csr_array(X))),
         lambda: jnmf.itakura_saito((np.arange(30.0), None)),
         lambda: jnmf.beta_divergence(-0.5),
+        lambda: jnmf.kl(np.eye(*SHAPE) == 0, missing="ignore") + jnmf.log_sparsity(0.1),
         lambda: jnmf.huber(0.3) + jnmf.graph(ring(30).toarray(), 2, "W"),
         lambda: jnmf.loss(log_cosh),
     ],
@@ -99,6 +100,25 @@ def test_missing_labels_are_saved(kind, tmp_path):
     pd.testing.assert_index_equal(jnmf.load(tmp_path / "model").samples, samples)
 
 
+def test_format_2_opens():
+    model = jnmf.load(Path(__file__).parent / "fixtures" / "format-2.jnmf")
+    assert model.features.equals(FRAME.columns) and model.layer == "counts" and model.fit.converged
+    expected = jnmf.kl(np.eye(*SHAPE) == 0) + jnmf.log_sparsity(0.01)
+    for objective in (model.objective, expected):
+        assert objective(X, model.fit.W, model.fit.H) == close(model.fit.value, rel=1e-5)
+
+
+def test_a_masked_loss_of_format_1_stays_bare(tmp_path):
+    path, fit, mask = tmp_path / "model.npz", jnmf.factorize(X, RANK), np.eye(*SHAPE) == 0
+    jnmf.save(path, fit, jnmf.frobenius(mask))
+    arrays = dict(np.load(path))
+    header = json.loads(arrays["header"].tobytes()) | {"jnmf": 1}
+    del header["layer"], header["objective"][0]["missing"]
+    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
+    expected = (mask * (X - fit.W @ fit.H) ** 2).sum() / 2
+    assert jnmf.load(path).objective(X, fit.W, fit.H) == close(expected, rel=1e-5)
+
+
 def test_format_1_still_opens():
     path = Path(__file__).parent / "fixtures" / "format-1.jnmf"
     model = jnmf.load(path, {"roughness": roughness})
@@ -122,8 +142,8 @@ def test_damaged_foreign_and_newer_files_get_clear_errors(tmp_path):
     np.savez(path, W=X)
     with pytest.raises(ValueError, match="not a jnmf model"):
         jnmf.load(path)
-    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps({"jnmf": 2}).encode(), np.uint8)})
-    with pytest.raises(ValueError, match=r"format 2.*Upgrade"):
+    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps({"jnmf": 3}).encode(), np.uint8)})
+    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
         jnmf.load(path)
 
 

@@ -186,12 +186,12 @@ def test_aligned_weights_are_those_of_the_formula():
 
 def test_absent_and_repeated_names_are_listed():
     u, H = ARGUMENTS["u"], ARGUMENTS["H"]
-    with pytest.raises(jnmf.NameMatchError, match="rows of the weights.*2 are absent: 's3', 's4'") as caught:
+    with pytest.raises(jnmf.NameMatchError, match=r"rows of the weights.*2 are absent: 's3', 's4'") as caught:
         jnmf.factorize(X, RANK, jnmf.frobenius(u.drop(["s3", "s4"])))
     assert list(caught.value.names) == ["s3", "s4"] and isinstance(caught.value, ValueError)
     with pytest.raises(jnmf.NameMatchError, match="1 appear more than once: 'f0'"):
         jnmf.transform(X, pd.concat([H, H[["f0"]]], axis=1))
-    with pytest.raises(jnmf.NameMatchError, match="columns of fixed's H.*1 are absent: 'f19'"):
+    with pytest.raises(jnmf.NameMatchError, match=r"columns of fixed's H.*1 are absent: 'f19'"):
         jnmf.consensus(X, RANK, fixed=H.rename(columns={"f19": "other"}))
 
 

@@ -222,8 +222,10 @@ def test_a_holdout_on_a_vast_matrix_needs_no_mask():
 def test_a_feature_that_only_a_graph_sees_converges_to_its_neighbours(loss):
     weights = np.ones((30, 20))
     weights[:, 7] = 0
-    ridges = jnmf.l2(0.1, on="W") + jnmf.l2(0.1, on="H")
-    fit = jnmf.factorize(noisy(), RANK, LOSSES[loss](weights) + ridges + jnmf.graph(ring(20), 1.0, on="H"))
+    penalties = jnmf.l2(0.1, on="W") + jnmf.l2(0.1, on="H")
+    penalties += jnmf.graph(ring(20), 1.0, on="H")
+    with pytest.warns(jnmf.UnobservedWarning, match="column 7"):
+        fit = jnmf.factorize(noisy(), RANK, LOSSES[loss](weights) + penalties)
     H = np.asarray(fit.H)
     # Its gradient is 2.1 h₇ − h₆ − h₈.
     assert fit.converged and distance(H[:, 7], (H[:, 6] + H[:, 8]) / 2.1) < 0.02

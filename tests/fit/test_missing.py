@@ -88,10 +88,11 @@ def documented_objective(X, weights, W, H):
     return L + strength * L / (L + q * L0) * (omega * ~seen * (Y - B) ** 2).sum() / 2
 
 
-def test_the_documented_objective_is_the_one_that_is_minimised(x64):
+@pytest.mark.parametrize("solver", [None, jnmf.MultiplicativeUpdates(), jnmf.ALS(), jnmf.ProjectedGradient()])
+def test_the_documented_objective_is_the_one_that_is_minimised(x64, solver):
     X = noisy(dtype=float) + 0.1
     weights = known(0.3, X.shape) * np.random.default_rng(1).uniform(0.5, 2, X.shape)
-    fit = jnmf.factorize(X, 3, jnmf.frobenius(weights), tol=1e-8)
+    fit = jnmf.factorize(X, 3, jnmf.frobenius(weights), solver=solver, tol=1e-8)
     W, H = factors(fit)
     assert fit.value == close(documented_objective(X, weights, W, H), rel=1e-9)
     assert fit.value == close(jnmf.frobenius(weights)(X, W, H), rel=1e-9)

@@ -229,7 +229,7 @@ def test_what_cannot_be_sharded_is_refused():
 @pytest.mark.parametrize("weights", [OMEGA, scipy.sparse.csr_array(OMEGA)], ids=["dense", "sparse"])
 def test_sharded_weights_are_saved_whole(tmp_path, weights):
     fit = jnmf.factorize(X, RANK)
-    jnmf.save(tmp_path / "model.jnmf", fit, jnmf.frobenius(jnmf.shard(weights)))
+    jnmf.save(tmp_path / "model.jnmf", fit, jnmf.frobenius(jnmf.shard(weights), missing="ignore"))
     value = jnmf.load(tmp_path / "model.jnmf").objective(X, fit.W, fit.H)
     assert value == close((OMEGA * (X - np.asarray(fit.W) @ np.asarray(fit.H)) ** 2).sum() / 2, 1e-9)
 

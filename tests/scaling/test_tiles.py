@@ -52,6 +52,7 @@ CASES = {
 }
 
 
+@pytest.mark.filterwarnings("ignore::jnmf.UnobservedWarning")
 def test_tiles_change_no_fit(x64):
     def fits():
         return {

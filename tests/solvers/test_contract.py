@@ -92,7 +92,7 @@ def test_fits_end_at_a_kuhn_tucker_point(x64, solver, loss, penalty, storage, we
     X = X / X.sum(axis=1, keepdims=True) if scale == "WH" else X
     omega = OMEGA if weighting == "weighted" else np.ones(SHAPE)
     weights = stored(omega, storage) if weighting == "weighted" else None
-    objective = build() + LOSSES[loss](weights)
+    objective = build() + LOSSES[loss](weights, missing="ignore")
     fit = jnmf.factorize(stored(X, storage), RANK, objective, solver=SOLVERS[solver](), tol=1e-4)
     W, H = factors(fit)
 

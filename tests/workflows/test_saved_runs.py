@@ -1,4 +1,4 @@
-"""Checkpoints of format 1 resume, although the code that wrote them has changed."""
+"""Checkpoints of every format resume, although the code that wrote them has changed."""
 
 import shutil
 from pathlib import Path
@@ -25,10 +25,10 @@ def stream(folder):
     return jnmf.factorize_stream(X, 2, jnmf.pe_nmf(0.5, 0.25), block_rows=20, checkpoint=folder)
 
 
-@pytest.mark.parametrize("run", [sweep, stream])
-def test_a_run_resumes_without_starting_again(tmp_path, monkeypatch, run):
+@pytest.mark.parametrize(("run", "version"), [(sweep, 1), (sweep, 2), (stream, 1)])
+def test_a_run_resumes_without_starting_again(tmp_path, monkeypatch, run, version):
     monkeypatch.delattr(Job, "of")
-    fit = run(shutil.copytree(FIXTURES / f"{run.__name__}-format-1", tmp_path / "run"))
+    fit = run(shutil.copytree(FIXTURES / f"{run.__name__}-format-{version}", tmp_path / "run"))
     W, H = fit.W.astype(float), fit.H.astype(float)
     value = ((X - W @ H) ** 2).sum() / 2 + 0.5 * H[0] @ H[1] + 0.25 * W.sum()
     assert fit.converged and fit.value == pytest.approx(value, rel=1e-5)

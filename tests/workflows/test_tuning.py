@@ -9,7 +9,8 @@ X = W @ H + np.random.default_rng(0).normal(0, 0.4, (40, 30))
 
 
 def ridge(strength):
-    return jnmf.frobenius() + jnmf.l2(strength, "W") + jnmf.l2(strength, "H")
+    """On the bare masked loss, so that nothing else regularises the fit."""
+    return jnmf.frobenius(missing="ignore") + jnmf.l2(strength, "W") + jnmf.l2(strength, "H")
 
 
 def test_tuning_finds_what_a_grid_finds():
