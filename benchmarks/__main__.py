@@ -6,7 +6,7 @@ import importlib
 from .cases import CASES, FOLDER
 
 SUITES = ["race", "cold", "gradients", "edges", "scale", "gpu"]
-REAL_DATA_SUITES = ["models", "sweeps", "quality", "settled", "stream", "width"]
+REAL_DATA_SUITES = ["models", "sweeps", "quality", "settled", "missing", "stream", "width"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suite", nargs="?", default="race", choices=SUITES + REAL_DATA_SUITES)

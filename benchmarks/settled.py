@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -74,7 +75,6 @@ def fits():
 
 
 def objective_in_float64(X, fit, objective):
-    import jax
 
     with jax.enable_x64(True):
         return float(objective(X.astype(float), np.asarray(fit.W, float), np.asarray(fit.H, float)))

@@ -2,7 +2,7 @@
 
 import matplotlib.pyplot as plt
 import numpy as np
-from datasets import REAL, load
+from datasets import load
 from scipy.optimize import linear_sum_assignment
 from sklearn.cluster import KMeans
 from sklearn.metrics import confusion_matrix, normalized_mutual_info_score
@@ -10,7 +10,7 @@ from sklearn.preprocessing import normalize
 
 import jnmf
 
-STARTS = 5 if REAL else 2
+STARTS = 5
 
 data = load("coil20")
 X = normalize(data.X)

@@ -20,7 +20,7 @@ class Classifier(nn.Module):
         return nn.Dense(10)(jnmf.transform(X, H))
 
 
-model, optimizer = Classifier(), optax.adam(0.02)
+model, optimizer = Classifier(), optax.adam(optax.cosine_decay_schedule(0.02, 150))
 params = model.init(jax.random.key(0), X[train])
 state = optimizer.init(params)
 

@@ -165,7 +165,9 @@ def error_map(X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples
     """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit."""
     import scipy.sparse
 
-    table = Table.of(X).aligned(Table.of(fit.H).features)
+    table, features = Table.of(X), Table.of(fit.H).features
+    if features is not None and table.features is not None and len(features) < len(table.features):
+        table = table.aligned(features)
     X, (W, H) = as_matrix(table, "X"), factors_in_order(fit.W, fit.H, table.names)
     X = X.to_scipy() if hasattr(X, "to_scipy") else X
     X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else np.asarray(X, float)

@@ -30,7 +30,7 @@ class Sum(NamedTuple):
     """Asks for `Σⱼ Ωᵢⱼ fn(xᵢⱼ, yᵢⱼ) ontoₖⱼ` for each row `i`, where `Y = Fᵀ G`.
 
     Without `onto` the result is a plain sum per row. `degree` says that `fn(0, y)` is a multiple
-    of `y**degree` (0, 1, or for plain sums 2) or, if negative, zero; sparse data then never visits
+    of `y**degree` (0, 1, or onto at most one line, 2) or, if negative, zero; sparse data then never visits
     the entries that it does not store. `None` promises nothing.
     """
 

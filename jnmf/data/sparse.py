@@ -155,7 +155,8 @@ class Sparse(Matrix):
         if self.background is None or degree is None or degree < 0:
             return 0
         rows, columns = self.background
-        lines = G if degree == 2 else jnp.ones_like(G[:1]) if onto is None else onto
+        lines = jnp.ones_like(G[:1]) if onto is None else onto
+        lines = lines * G if degree == 2 else lines
         if degree == 0:
             total = dot("kq,qn->kn", dot("km,qm->kq", lines, columns), rows)
         else:
@@ -164,7 +165,8 @@ class Sparse(Matrix):
                 for r, c in zip(rows, columns, strict=True)
             )
         total = fn(jnp.zeros((1, 1), F.dtype), jnp.ones((1, 1), F.dtype)) * total
-        return (total * F).sum(axis=0) if degree == 2 else total[0] if onto is None else total
+        total = (total * F).sum(axis=0, keepdims=True) if degree == 2 else total
+        return total[0] if onto is None else total
 
     def _stored(self, part: Entries, F: Factor, G: Factor, sums: tuple[Sum, ...]) -> list[Array]:
         """What the stored entries add to `_zeros`."""

@@ -13,11 +13,15 @@ from ..objectives.problem import ROUNDING, SIDES
 from ..objectives.scale import Order
 from ..objectives.terms import H_SIDE, W_SIDE, Pair
 from ..solvers import default_solver
+from ..solvers.finish import independence
 from .coefficients import solve_new_rows
 from .loop import Run, advance, begin, resume
 from .sensitivity import sensitivity, snap
 from .solve import Inputs
 from .stopping import Tolerance
+
+# Components count as dependent if their `independence` is under this many rounding errors.
+DEPENDENT_ROUNDINGS = 100
 
 
 @dataclass(frozen=True)
@@ -148,7 +152,10 @@ def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]
         return advance(problem, solver, run, Tolerance(jnp.where(extra, 0, reachable), jnp.inf), end)
 
     run = lax.fori_loop(0, 2, stage, resume(begin(problem, solver, pair, None)))
-    return run.best, run.score.kkt, run.score.kkt * share
+    # Components that are dependent to within rounding have no unique solution, however small the residual.
+    blur = DEPENDENT_ROUNDINGS * epsilon(loss)
+    dependent = jnp.minimum(*map(independence, run.best)) < blur
+    return run.best, run.score.kkt, jnp.maximum(run.score.kkt * share, blur * dependent)
 
 
 @jax.custom_jvp

@@ -1,5 +1,6 @@
 """The compiled programs behind `factorize` and `transform`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -35,8 +36,8 @@ class Inputs(NamedTuple):
     fixed: tuple[Fixed | None, Fixed | None]
     profile: Profile | None = None
 
-    def problem(self, order: Order) -> Problem:
-        return Problem.of(self.X, self.objective, self.fixed, order, self.profile)
+    def problem(self, order: Order, caps: Sequence[Array] | None = None) -> Problem:
+        return Problem.of(self.X, self.objective, self.fixed, order, self.profile, caps)
 
 
 class Controls(NamedTuple):

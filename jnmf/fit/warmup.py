@@ -4,13 +4,13 @@ A few heavy rows or columns draw every component to themselves, and leave the re
 A non-convex penalty keeps whatever the first rough steps did. The easier problem has neither.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Weights, divide
+from ..data import divide
+from ..objectives.problem import Problem
 from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair, Penalty, acting
 from .loop import advance, begin, resume
 from .solve import Controls, Inputs, Plan, first_pair
@@ -39,17 +39,12 @@ def without_penalties(inputs: Inputs) -> Inputs:
     return inputs._replace(objective=Objective(terms))
 
 
-def _weighted(inputs: Inputs, weights: Sequence[Array]) -> Inputs:
-    given = inputs.objective.loss.weights or Weights()
-    return inputs._replace(objective=inputs.objective.with_weights(given.times(*weights)))
-
-
 def _capping_weights(inputs: Inputs) -> list[Array]:
     weights = [jnp.ones(size, inputs.X.dtype) for size in inputs.X.shape]
     # A heavy column makes some rows look heavy too, so the rows are judged again without it.
     for side in (W_SIDE, H_SIDE, W_SIDE):
         weights[side] = jnp.ones_like(weights[side])
-        size = _weighted(inputs, weights).problem(None).sizes[side]
+        size = inputs.problem(None, weights).sizes[side]
         weights[side] = divide(size.capped(), size.mass, 1)
     return weights
 
@@ -61,21 +56,19 @@ def warm_up(plan: Plan, inputs: Inputs, controls: Controls, uneven: Array | None
     """
     limit = jnp.minimum(controls.max_steps, WARM_UP_STEPS) * ((controls.tol > 0) & controls.valid)
 
-    def settle(inputs: Inputs, pair: Pair, needed: Array) -> Pair:
-        problem = inputs.problem(plan.order)
-        run, tolerance = (
-            resume(begin(problem, plan.solver, pair, None)),
-            Tolerance.of(controls.tol, problem.loss.tol),
-        )
+    def settle(problem: Problem, pair: Pair, needed: Array) -> Pair:
+        run = resume(begin(problem, plan.solver, pair, None))
+        tolerance = Tolerance.of(controls.tol, problem.loss.tol)
         return advance(problem, plan.solver, run, tolerance, limit * needed).best
 
     if uneven is None:
-        return settle(inputs, first_pair(inputs.problem(plan.order), plan, controls.start), traps)
+        problem = inputs.problem(plan.order)
+        return settle(problem, first_pair(problem, plan, controls.start), traps)
     caps = [jnp.where(uneven & (limit > 0), cap, 1) for cap in _capping_weights(inputs)]
 
     def stage(pair: Pair, relief: Array) -> tuple[Pair, None]:
-        weights = [jnp.minimum(cap * relief, 1) for cap in caps]
-        return settle(_weighted(inputs, weights), pair, uneven | (traps & (relief == 1))), None
+        problem = inputs.problem(plan.order, [jnp.minimum(cap * relief, 1) for cap in caps])
+        return settle(problem, pair, uneven | (traps & (relief == 1))), None
 
-    start = first_pair(_weighted(inputs, caps).problem(plan.order), plan, controls.start)
+    start = first_pair(inputs.problem(plan.order, caps), plan, controls.start)
     return lax.scan(stage, start, jnp.array(RELIEFS, inputs.X.dtype))[0]

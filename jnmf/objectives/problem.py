@@ -1,6 +1,6 @@
 """An objective applied to data, and its two halves: one factor free, the other fixed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +9,7 @@ from jax import Array
 
 from ..data import Factor, Matrix, Stored, divide, dot, tiny
 from ..data.numerics import Tree, across, epsilon, root
+from ..data.reweighted import Reweighted
 from ..data.rows import Rows, in_tiles
 from .feasible import Feasible, Fixed
 from .missing import Profile, Shrinkage, Slopes
@@ -49,10 +50,14 @@ class Problem:
         fixed: tuple[Fixed | None, Fixed | None],
         order: Order,
         profile: Profile | None = None,
+        caps: Sequence[Array] | None = None,
     ) -> "Problem":
-        """New rows, which stand alone, come with the `profile` of a typical one."""
+        """New rows, which stand alone, come with the `profile` of a typical one.
+
+        `caps` are further weights for the rows and for the columns.
+        """
         loss, axes = objective.loss, simplex_axes(objective)
-        matrix = loss.data(X)
+        matrix = loss.data(X) if caps is None else Reweighted(loss.data(X), *caps)
         feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
         pin = None if order is None else Pin.of(order, fixed, objective.penalties)
         sizes = loss.size(matrix), loss.size(matrix.T)

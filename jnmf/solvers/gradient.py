@@ -68,11 +68,13 @@ class ProjectedGradient(Solver):
     def init(self, half: Half, F: Factor) -> Memory | Optimised:
         if self.optimizer is None:
             return Memory(jnp.ones(F.shape[1], F.dtype), jnp.zeros((), F.dtype))
+        import optax  # slow to import, and needed by nothing else
+
         unit = positive(root((F * F).mean()))
         # The Hessian's trace bounds its largest eigenvalue.
         trace = jnp.median(half.loss.curvature(F).sum(axis=0))
         state = self.optimizer.init(F / unit)
-        if type(state).__name__ == "LookaheadState":
+        if _holds(state, optax.LookaheadState):
             raise ValueError(
                 "optax.lookahead keeps two copies of the parameters, and a factor has one. Pass its fast "
                 "optimiser alone."
@@ -85,7 +87,7 @@ class ProjectedGradient(Solver):
         return step(half, F, memory, lower)
 
     def _optax_step(self, half: Half, F: Factor, memory: Optimised, lower: Any) -> tuple[Move, Optimised]:
-        import optax  # slow to import, and needed by nothing else
+        import optax
 
         state, unit, worth = memory
 
@@ -103,14 +105,20 @@ class ProjectedGradient(Solver):
             stiffness = worth / (unit * unit)
             gradient = stiffness * half.feasible.step(F, gradient, stiffness)
         gradient = gradient * (unit / worth)
-        # Line searches, and optimisers that estimate curvature, each have their own name for the objective.
-        extras = {"value": value(F / unit), "grad": gradient, "value_fn": value, "obj_fn": smooth_value}
+        extras = {"value": value(F / unit), "grad": gradient, "value_fn": value}
+        if _holds(state, optax.contrib.HutchinsonState):  # others refuse this argument
+            extras["obj_fn"] = smooth_value
         updates, state = optax.with_extra_args_support(self.optimizer).update(
             gradient, state, F / unit, **extras
         )
         state = jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), state, memory.state)
         new = half.feasible.project(F + unit * updates.astype(F.dtype), lower=lower)
         return move_to(new, F, worth / (unit * unit)), Optimised(state, unit, worth)
+
+
+def _holds(state: Any, kind: type) -> bool:
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
+    return any(isinstance(part, kind) for part in parts)
 
 
 def _own_step(half: Half, F: Factor, memory: Memory, lower: Any) -> tuple[Move, Memory]:

@@ -95,7 +95,7 @@ class Checkpoint:
 
     def load(self) -> Iterator[tuple[int, Fit]]:
         for path in sorted(self.folder.glob("member-*.npz")):
-            with reading(path), np.load(path) as file:
+            with reading(path), path.open("rb") as content, np.load(content) as file:
                 index, parts = int(path.stem.split("-")[1]), {name: file[name.strip("_")] for name in FIELDS}
             yield index, Fit(**parts, state=None)
 

@@ -66,7 +66,7 @@ class Store:
         self.saved_at = time.monotonic()
         if not self.file.exists():
             return None
-        with reading(self.file), np.load(self.file) as file:
+        with reading(self.file), self.file.open("rb") as content, np.load(content) as file:
             saved = file["format"], file["identity"], file.get("digest", self.digest)
             if saved != (FORMAT, self.identity, self.digest):
                 raise CheckpointError(

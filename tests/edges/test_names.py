@@ -85,7 +85,7 @@ CALLS = {
     "weights": lambda a: product(jnmf.factorize(X, RANK, weighted(a), **FEW)),
     "sparse weights": lambda a: weights_as_fitted(sparse_frame(a["weights"])),
     "graphs and strengths": lambda a: product(jnmf.factorize(X, RANK, penalised(a), **FEW)),
-    "init": lambda a: product(jnmf.factorize(X, RANK, init=(a["W"], a["H"]), **FEW)),
+    "init": lambda a: product(jnmf.factorize(X, RANK, init=(a["W"], a["H"].loc[list("abc")]), **FEW)),
     "fixed": lambda a: product(jnmf.factorize(X, RANK, fixed=a["H"].loc[["a"]], **FEW)),
     "fixed pair": lambda a: product(jnmf.factorize(X, RANK, fixed=(a["W"][["a"]], a["H"].loc[["a"]]), **FEW)),
     "transform": lambda a: jnmf.transform(X, a["H"].loc[list("abc")], weighted(a), same_rows=True),

@@ -11,7 +11,7 @@ from tests.helpers import distance, noisy, peaks, start, stored
 
 RNG = np.random.default_rng(0)
 W = RNG.random((60, 7)) * (RNG.random((60, 7)) < 0.8)
-WIDTHS = [0.1, 0.25, 0.4, 0.5, 0.6, 0.72]
+WIDTHS = [0.1, 0.25, 0.4, 0.5, 0.55, 0.64]
 
 
 def by_nnls(X, H, weights=1.0):

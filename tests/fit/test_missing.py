@@ -125,7 +125,9 @@ def test_gradients_agree_with_the_objective(x64, loss):
     def probes(t):
         data = X * (1 + t * direction)
         fit = jnmf.factorize(data, 3, LOSSES[loss](mask), init=(solved.W, solved.H), **tight)
-        W = jnmf.transform(data, fit.H, LOSSES[loss](mask), same_rows=True, **tight)
+        W = jnmf.transform(
+            data, solved.H * (1 + t * direction[:3]), LOSSES[loss](mask), same_rows=True, **tight
+        )
         return jnp.stack([fit.value, fit.loss, (fit.W @ fit.H * direction).sum(), (W**2).sum()])
 
     np.testing.assert_allclose(jax.jacfwd(probes)(0.0), (probes(1e-5) - probes(-1e-5)) / 2e-5, rtol=1e-3)

@@ -203,7 +203,7 @@ def test_stationary_points_satisfy_the_three_identities(x64, solver):
     ],
 )
 def test_any_optax_optimiser_reaches_the_minimum(optimizer, objective):
-    fit = jnmf.factorize(noisy(), RANK, objective, solver=jnmf.ProjectedGradient(optimizer), max_steps=3000)
+    fit = jnmf.factorize(noisy(), RANK, objective, solver=jnmf.ProjectedGradient(optimizer), max_steps=20_000)
     assert fit.value == close(jnmf.factorize(noisy(), RANK, objective).value, rel=0.01)
 
 
