@@ -162,7 +162,7 @@ def report(problem: Problem, run: Run, controls: Controls, recount: bool) -> Fit
 
 
 def fit(plan: Plan, inputs: Inputs, controls: Controls) -> tuple[Fit, Array, Array]:
-    """The fit, whether its loss is rough and should be evaluated afresh, and whether it needs Newton steps."""
+    """The fit, whether its loss is so rough that it must be recounted, and whether it needs Newton steps."""
     problem = inputs.problem(plan.order)
     run = resume(initial_state(problem, plan, inputs, controls.start))
     put_off = jnp.array(False)
