@@ -16,6 +16,8 @@ from ..solvers.rows import ROUND
 ROWS_PER_COMPONENT = 20
 # A row is unusual if the sample's components leave it this many times the mean loss.
 UNUSUAL = 5
+# Enough on the W of a row to tell how well it can be explained.
+HALF_STEPS = np.int32(4 * ROUND)
 
 
 @dataclass(frozen=True)
@@ -53,23 +55,17 @@ class Sample:
         unusual = self._unusual_rows(online, opened, ROWS_PER_COMPONENT * len(H))
         if not unusual.shape[0]:
             return H
-        rows = stacked([self.rows, unusual])
+        rows, rank = stacked([self.rows, unusual]), len(H)
+        count = rows.shape[0]
         # Counted as if they were sampled, they can win a component. Each candidate then shows its worth where
         # they count as themselves.
-        candidates = H, self._job(rows, len(H), objective, options).components()
-        weights = np.where(np.arange(rows.shape[0]) < self.rows.shape[0], 1, self.share).astype(H.dtype)
-        weighted, fits = objective.with_weights(Weights().times(rows=weights)), []
-        for candidate in candidates:
-            start = online.opening(candidate, True)
-            X = self.place_block(rows, rows.shape[0]).X
-            W, _ = online.visit(
-                X,
-                np.int32(rows.shape[0]),
-                np.zeros((len(H), rows.shape[0]), H.dtype),
-                start,
-                np.int32(4 * ROUND),
-            )
-            fits.append(self._job(rows, len(H), weighted, options | {"init": (W.T, start)}).run())
+        candidates = opened, online.opening(self._job(rows, rank, objective, options).components(), True)
+        weights = np.where(np.arange(count) < self.rows.shape[0], 1, self.share).astype(H.dtype)
+        weighted, X = objective.with_weights(Weights().times(rows=weights)), self.place_block(rows, count).X
+        fits = []
+        for start in candidates:
+            W, _ = online.visit(X, np.int32(count), np.zeros((rank, count), H.dtype), start, HALF_STEPS)
+            fits.append(self._job(rows, rank, weighted, options | {"init": (W.T, start)}).run())
         return min(fits, key=lambda fit: float(fit.value)).H
 
     def _unusual_rows(self, online: Online, H: Any, limit: int) -> Any:
@@ -77,13 +73,10 @@ class Sample:
         kept, losses, total = self.rows[:0], np.empty(0), 0.0
         for start, rows in self.blocks():
             block = self.place_block(rows, self.blocks.size, start)
-            own = np.asarray(online.row_losses(block.X, H, np.int32(4 * ROUND)))[: block.length]
+            own = np.asarray(online.row_losses(block.X, H, HALF_STEPS))[: block.length]
             worst = np.sort(np.argsort(-own)[:limit])
-            kept, losses, total = (
-                stacked([kept, rows[worst]]),
-                np.append(losses, own[worst]),
-                total + own.sum(),
-            )
+            kept, losses = stacked([kept, rows[worst]]), np.append(losses, own[worst])
+            total += own.sum()
             worst = np.sort(np.argsort(-losses)[:limit])
             kept, losses = kept[worst], losses[worst]
         return kept[np.flatnonzero(losses > UNUSUAL * total / self.blocks.rows)]

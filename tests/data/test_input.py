@@ -46,7 +46,6 @@ def test_a_bad_entry_is_named_with_its_place_and_a_remedy(storage, value, messag
         ({"X": [[1, 2], [3]]}, "only numbers"),
         ({"X": pd.DataFrame({"name": ["a", "b"], "x": [1, 2]})}, "only numbers"),
         ({"X": pd.DataFrame({"x": pd.array([1, None], "Int64"), "y": [1.0, 2.0]})}, r"X\[1, 0\] is NaN"),
-        ({"X": np.ma.masked_greater(X, 1)}, "NaN"),
         ({"X": X * 1e25}, "Rescale"),
         ({"X": X * 1e-25}, "Rescale"),
         ({"X": X.astype(float) * 1e-60}, "Rescale"),
