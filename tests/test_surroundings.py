@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import jax
@@ -13,6 +14,7 @@ import scipy.sparse
 
 import jnmf
 from jnmf.data import limits
+from jnmf.fit import programs
 from jnmf.workflows import batches
 from tests.helpers import RANK, close, distance, noisy, start
 
@@ -64,6 +66,16 @@ def test_the_default_device_sets_the_limit(monkeypatch):
     device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 123})
     monkeypatch.setattr(limits, "jax", SimpleNamespace(config=SimpleNamespace(jax_default_device=device)))
     assert limits.memory_limit() == 123
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_loop_over_shapes_does_not_pile_up_memory_maps(monkeypatch):
+    monkeypatch.setattr(programs, "KEPT", 2)
+    counts = []
+    for rows in range(11, 18):
+        jnmf.factorize(X[:rows], RANK, tol=0, max_steps=1)
+        counts.append(len(Path("/proc/self/maps").read_text().splitlines()))
+    assert min(counts[-2:]) < min(counts[1:3]) + 200  # each program that stayed would add about 500
 
 
 def test_every_integer_is_its_own_key():

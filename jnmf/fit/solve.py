@@ -72,8 +72,8 @@ class Plan:
 
 
 def signature(solver: Solver, order: Order, objective: Objective) -> Any:
-    """A state continues exactly only under the same signature."""
-    return type(solver), solver.accelerate, order, objective.simplex_sides
+    """A state continues exactly only under the same signature. One that was pickled may have other fields."""
+    return type(solver), solver.accelerate, order, objective.simplex_sides, tuple(State.__dataclass_fields__)
 
 
 def first_pair(problem: Problem, plan: Plan, key: Any) -> Pair:
