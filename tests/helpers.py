@@ -131,7 +131,3 @@ def mixtures(seed=0, samples=150):
     X = rng.uniform(0.25, 1, (samples, 3)) @ sources
     X = np.abs(rng.normal(X, 0.01 * X.mean()))
     return (X / np.sqrt((X**2).sum(axis=1).mean())).astype(np.float32), sources
-
-
-def log_volume(H):
-    return jnp.linalg.slogdet(H @ H.T + 0.1 * jnp.eye(len(H)))[1]

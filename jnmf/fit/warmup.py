@@ -18,9 +18,9 @@ from .stopping import Tolerance
 
 # Data is uneven if capping its heavy rows, or its heavy columns, leaves less than this share of its mass.
 EVEN = 0.5
-# The caps are raised by these factors in turn. By the last, heavy lines are fitted nearly as closely as they
-# will be in the end, but steps still make headway.
-RELIEFS = (1, 10, 100, 1000)
+# The caps are raised by these factors in turn. Before the last, heavy lines are fitted nearly as closely as
+# they will be in the end, but steps still make headway.
+RELIEFS = (1, 10, 100, 1000, float("inf"))
 # The most steps that each stage takes.
 WARM_UP_STEPS = 2_000
 
@@ -56,19 +56,28 @@ def warm_up(plan: Plan, inputs: Inputs, controls: Controls, uneven: Array | None
     """
     limit = jnp.minimum(controls.max_steps, WARM_UP_STEPS) * ((controls.tol > 0) & controls.valid)
 
-    def settle(problem: Problem, pair: Pair, needed: Array) -> Pair:
+    def settle(problem: Problem, pair: Pair, needed: Array) -> tuple[Pair, Array]:
         run = resume(begin(problem, plan.solver, pair, None))
-        tolerance = Tolerance.of(controls.tol, problem.loss.tol)
-        return advance(problem, plan.solver, run, tolerance, limit * needed).best
+        run = advance(problem, plan.solver, run, Tolerance.of(controls.tol, problem.loss.tol), limit * needed)
+        return run.best, run.score.value
 
     if uneven is None:
         problem = inputs.problem(plan.order)
-        return settle(problem, first_pair(problem, plan, controls.start), traps)
-    caps = [jnp.where(uneven & (limit > 0), cap, 1) for cap in _capping_weights(inputs)]
+        return settle(problem, first_pair(problem, plan, controls.start), traps)[0]
+    capping, uneven = _capping_weights(inputs), uneven & (limit > 0)
 
-    def stage(pair: Pair, relief: Array) -> tuple[Pair, None]:
-        problem = inputs.problem(plan.order, [jnp.minimum(cap * relief, 1) for cap in caps])
-        return settle(problem, pair, uneven | (traps & (relief == 1))), None
+    def candidate(capped: Array) -> tuple[Pair, Array]:
+        caps = [jnp.where(capped, cap, 1) for cap in capping]
 
-    start = first_pair(inputs.problem(plan.order, caps), plan, controls.start)
-    return lax.scan(stage, start, jnp.array(RELIEFS, inputs.X.dtype))[0]
+        def stage(pair: Pair, relief: Array) -> tuple[Pair, Array]:
+            problem = inputs.problem(plan.order, [jnp.minimum(cap * relief, 1) for cap in caps])
+            return settle(problem, pair, jnp.where(capped, uneven, (uneven | traps) & (relief == jnp.inf)))
+
+        start = first_pair(inputs.problem(plan.order, caps), plan, controls.start)
+        pair, values = lax.scan(stage, start, jnp.array(RELIEFS, inputs.X.dtype))
+        return pair, values[-1]
+
+    # Heavy lines that deserve a component of their own may lose it under the caps, so a plain start competes.
+    (W, H), values = lax.map(candidate, jnp.array([False, True]))
+    better = uneven & ~(values[0] < values[1])
+    return jnp.where(better, W[1], W[0]), jnp.where(better, H[1], H[0])

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..data import Weights
 from ..data.blocks import Blocks, Placer, stacked
+from ..data.sources import filled_up
 from ..fit.job import Job
 from ..fit.online import Online
 from ..objectives.terms import H_SIDE, Objective
@@ -51,11 +52,12 @@ class Sample:
 
     def with_unusual_rows(self, online: Online, H: Any, objective: Objective, options: dict[str, Any]) -> Any:
         """`H`, or better components if rows that the sample missed deserve one of their own."""
-        opened = online.opening(H, True)
-        unusual = self._unusual_rows(online, opened, ROWS_PER_COMPONENT * len(H))
+        opened, limit = online.opening(H, True), ROWS_PER_COMPONENT * len(H)
+        unusual = self._unusual_rows(online, opened, limit)
         if not unusual.shape[0]:
             return H
-        rows, rank = stacked([self.rows, unusual]), len(H)
+        # Filled up with empty rows, they have one shape and need one program, however many they are.
+        rows, rank = stacked([self.rows, filled_up(unusual, limit, unusual.shape[0])]), len(H)
         count = rows.shape[0]
         # Counted as if they were sampled, they can win a component. Each candidate then shows its worth where
         # they count as themselves.

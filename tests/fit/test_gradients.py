@@ -157,6 +157,7 @@ def assert_defaults_point_the_right_way(X, rank, objective, least):
         pair = np.asarray(fit.W), np.asarray(fit.H)
         reference = np.asarray(jacobian(X.astype(float), init=pair, tol=1e-8, max_steps=50_000))
     assert min(cosine(a, b) for a, b in zip(found, reference, strict=True)) > least
+    assert max(distance(a, b) for a, b in zip(found, reference, strict=True)) < 0.05
 
 
 @pytest.mark.parametrize("loss", [jnmf.frobenius, jnmf.kl])

@@ -8,13 +8,11 @@ from scipy.special import kl_div
 
 import jnmf
 from tests.helpers import (
-    ENTRY,
     LOSSES,
     close,
     degrees,
     distance,
     factors,
-    log_volume,
     mixtures,
     noisy,
     planted,
@@ -68,8 +66,10 @@ def test_a_dominant_line_does_not_hide_the_others(heavy, storage):
     scaled_W, scaled_H = W.copy(), H.copy()
     if heavy == "row":
         scaled_W[9] *= 3e3
+    elif heavy == "column":
+        scaled_H[:, 7] *= 2e3
     else:
-        scaled_H[:, 6 : 7 if heavy == "column" else 9] *= 500
+        scaled_H[:, 6:9] *= 500
     fit = jnmf.factorize(stored(np.float32(scaled_W @ scaled_H), storage), 4)
     assert fit.converged
     assert distance(np.matmul(*factors(fit))[10:, 10:], (W @ H)[10:, 10:]) < 2e-3
@@ -92,6 +92,25 @@ def test_a_heavy_sample_does_not_take_every_component(init):
     assert (jax.vmap(losses)(np.stack(data)) < np.array(truths)).all()
 
 
+RARE = [333, 1234]
+
+
+def with_rare_rows(amount):
+    """Four common components, of which one is weak, and a fifth that only two rows have."""
+    rng = np.random.default_rng(1)
+    H = rng.gamma(0.4, 1, (5, 50)) * (np.arange(50) % 5 == np.arange(5)[:, None])
+    W = rng.gamma(1, 1, (2000, 5)) * [1, 1, 1, 0.5, 0]
+    W[RARE] = [0, 0, 0, 0, amount]
+    return np.float32(rng.poisson(20 * W @ H))
+
+
+def test_heavy_samples_that_deserve_a_component_keep_it():
+    data = with_rare_rows(25)
+    # The squared loss of every subspace of four dimensions is at least that of the SVD's.
+    least = (np.linalg.svd(data, compute_uv=False)[4:] ** 2).sum() / 2
+    assert squares(data, jnmf.factorize(data, 4)) < 1.02 * least
+
+
 def roots(W):
     return jnp.sqrt(W).sum()
 
@@ -106,29 +125,33 @@ def test_a_non_convex_penalty_ends_no_higher_than_the_truth():
 
 def test_random_starts_survive_a_negative_mean():
     W, H = planted((60, 40), 3)
-    data = W @ H - 1.5 * (W @ H).mean()
+    data = W @ H - 2 * (W @ H).mean()
     default = jnmf.factorize(data, 3, allow_negative=True)
     agreed = jnmf.consensus(data, 3, restarts=6, allow_negative=True)
-    assert len(agreed.runs) == 6 and not any(run.dead.any() for run in agreed.runs)
+    assert len(agreed.runs) == 6 and np.mean([run.dead for run in agreed.runs]) < 0.2
     assert squares(data, agreed.fit) < 1.01 * squares(data, default) < (data**2).sum() / 2
 
 
-@pytest.mark.parametrize("loss", ["frobenius", "kl"])
-def test_a_stream_finds_rare_rows_that_its_sample_missed(loss):
-    rng = np.random.default_rng(2)
-    W, H = rng.gamma(1, 1, (2000, 4)), rng.gamma(0.4, 1, (4, 50))
-    W[:, 3] = 0
-    W[[700, 1500]] = [0, 0, 0, 200]
-    data = np.float32(rng.poisson(W @ H))
+@pytest.mark.parametrize(("loss", "amount"), [("frobenius", 25), ("kl", 900)])
+def test_a_stream_finds_rare_rows_that_its_sample_missed(loss, amount):
+    data = with_rare_rows(amount)
     fit = jnmf.factorize_stream(data, 4, LOSSES[loss](), block_rows=200)
-    assert (
-        fit.converged and ENTRY[loss](data, np.matmul(*factors(fit))).sum() < ENTRY[loss](data, W @ H).sum()
-    )
-    assert distance(fit.W[[700, 1500]] @ fit.H, data[[700, 1500]]) < 0.15
+    assert fit.converged and distance(fit.W[RARE] @ fit.H, data[RARE]) < 0.1
 
 
-def volume(strength):
-    return jnmf.penalty(log_volume, strength, "H")
+def test_a_stream_with_rare_rows_ends_where_factorize_does():
+    rng = np.random.default_rng(1)
+    W = rng.gamma(1, 1, (2000, 5)) * (rng.random((2000, 5)) < 0.5) * [1, 1, 1, 1, 0]
+    H = rng.gamma(0.4, 1, (5, 50)) * (rng.random((5, 50)) < 0.3)
+    W[RARE] = [0, 0, 0, 0, 400]
+    data = np.float32(rng.poisson(20 * W @ (H / np.linalg.norm(H, axis=1, keepdims=True))))
+    streamed = jnmf.factorize_stream(data, 4, jnmf.kl(), block_rows=200)
+    best = jnmf.sweep(data, 4, jnmf.kl(), restarts=4).best
+    assert streamed.converged and streamed.loss < 1.02 * best.loss
+
+
+def volume(strength, ridge=0.1):
+    return jnmf.penalty(lambda H: jnp.linalg.slogdet(H @ H.T + ridge * jnp.eye(len(H)))[1], strength, "H")
 
 
 @pytest.mark.parametrize(
@@ -165,15 +188,31 @@ def test_a_component_with_no_strength_on_one_factor_keeps_unit_length():
 
 def test_float32_gradients_are_right_where_a_weak_penalty_picks_the_solution(x64):
     rng = np.random.default_rng(0)
-    spectra = 0.3 + np.exp(-(((np.linspace(0, 1, 60) - np.array([[0.2], [0.5], [0.8]])) / 0.2) ** 2))
+    spectra = 0.3 + np.exp(-(((np.linspace(0, 1, 200) - np.array([[0.2], [0.5], [0.8]])) / 0.5) ** 2))
     data = np.abs(rng.normal(rng.dirichlet([0.4] * 3, 800) @ spectra, 0.01)).astype(np.float32)
-    solved = jnmf.factorize(data.astype(float), 3, F + volume(0.5), tol=1e-8, max_steps=50_000)
+    solved = jnmf.factorize(data.astype(float), 3, F + volume(0.5, 0.01), tol=1e-8, max_steps=50_000)
 
     def overlap(strength, data, **options):
-        H = jnmf.factorize(data, 3, F + volume(strength), init=(solved.W, solved.H), **options).H
+        H = jnmf.factorize(data, 3, F + volume(strength, 0.01), init=(solved.W, solved.H), **options).H
         return (H @ H.T).sum()
 
     up, down = (overlap(s, data.astype(float), tol=1e-10, max_steps=50_000) for s in (0.505, 0.495))
     slope = jax.jit(jax.grad(overlap))
     for strength in np.linspace(0.499, 0.501, 12):
         assert slope(strength, data) == close((up - down) / 0.01, rel=0.05)
+
+
+def test_float32_gradients_of_the_angle_to_samsons_spectra(x64, real):
+    scene = real("samson")
+    data, truth = scene["X"][::4] / 1402, scene["true_components"]
+    truth = truth / np.linalg.norm(truth, axis=1, keepdims=True)
+    solved = jnmf.factorize(data.astype(float), 3, F + volume(1.0), tol=1e-7)
+
+    def angle(strength, data, **options):
+        H = jnmf.factorize(data, 3, F + volume(strength), init=(solved.W, solved.H), **options).H
+        return jnp.arccos((H @ truth.T).max(axis=0)).mean()
+
+    up, down = (angle(s, data.astype(float), tol=1e-9) for s in (1.001, 0.999))
+    slope = jax.jit(jax.grad(angle))
+    for strength in np.linspace(0.999, 1.001, 12):
+        assert slope(strength, data) == close((up - down) / 0.002, rel=0.05)

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jnmf
 from jnmf.data import VANISHES, Sum, as_weights, bind, matrix
 from jnmf.workflows import batches
-from jnmf.workflows.checkpoints import fingerprint
+from jnmf.workflows.fingerprints import fingerprint
 from tests.helpers import RANK, close, distance, matched, noisy, planted, ring, start, tall
 
 pytestmark = pytest.mark.usefixtures("x64")

@@ -167,7 +167,7 @@ def spoilt(value):
         ("X.npy", {}, "mmap_mode"),
         ([], {}, "gave no rows"),
         ([X, X[:, :5]], {}, "a later one 5"),
-        ([pd.DataFrame(X), pd.DataFrame(X).iloc[:, ::-1]], {}, "another order"),
+        ([pd.DataFrame(X), pd.DataFrame(X).rename(columns={3: 99})], {}, "1 are absent: '3'"),
         (X, {"objective": jnmf.frobenius(X)}, "cannot take weights"),
         (X, {"objective": jnmf.kl() + jnmf.kl_sparsity(1, on="W")}, "KLSparsity on W"),
         (X, {"init": np.ones((2, 20))}, "must have shape"),

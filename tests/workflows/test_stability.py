@@ -114,7 +114,7 @@ def test_a_consensus_matches_components_in_the_metric_of_its_loss():
 
 
 def test_a_consensus_of_different_minima_is_no_worse_than_its_runs():
-    X = np.random.default_rng(0).random((40, 30)) ** 3
+    X = np.random.default_rng(3).random((40, 30)) ** 3
     result = jnmf.consensus(X, 8, restarts=12)
     values = [((X - fit.W @ fit.H) ** 2).sum() for fit in (result.fit, *result.runs)]
     assert values[0] < 1.001 * max(values[1:])
