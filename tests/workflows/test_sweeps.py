@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import jnmf
-from jnmf.workflows import batches, checkpoints
+from jnmf.workflows import batches, checkpoints, fingerprints
 from tests.helpers import RANK, close, distance, noisy
 
 X = noisy(dtype=float)
@@ -167,9 +167,9 @@ def test_a_checkpoint_notices_an_edited_penalty(tmp_path):
 )
 def test_a_checkpoint_looks_inside_functions_matrices_and_optimisers(make):
     assert (
-        checkpoints.fingerprint(make(2))
-        == checkpoints.fingerprint(make(2))
-        != checkpoints.fingerprint(make(3))
+        fingerprints.fingerprint(make(2))
+        == fingerprints.fingerprint(make(2))
+        != fingerprints.fingerprint(make(3))
     )
 
 
