@@ -1,8 +1,8 @@
 from . import graphs, io, nn, plot, weights
 from .data import prepare, shard
-from .data.errors import EntryError, NameMatchError, UnobservedWarning
 from .estimator import NMF
 from .fit import Fit, Implicit, Status, Unrolled, factorize, transform
+from .inputs import EntryError, NameMatchError, UnobservedWarning
 from .io.models import load, save
 from .labelled import Model, factorize_anndata
 from .objectives.custom import loss, penalty

@@ -13,12 +13,10 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from . import HALS, MultiplicativeUpdates, Objective, Status, beta_divergence, l1, l2
-from .data.errors import EntryError
-from .data.stored import as_matrix
-from .data.tables import Table, is_anndata
+from .data import as_matrix
+from .inputs import EntryError, Table, is_anndata
 from .solvers import Solver
-from .workflows.incremental import Learnt, learn
-from .workflows.single import fit_once, transform_once
+from .workflows import Learnt, fit_once, learn, transform_once
 
 BETAS = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}
 SOLVERS = {"auto": None, "cd": HALS(), "mu": MultiplicativeUpdates()}

@@ -5,12 +5,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from .data import SparseMatrix
-from .data.checks import is_traced, scalar, whole_number
-from .data.stored import on_host
-from .data.tables import NamedGraph, Table
-from .data.weighting import adjacency_in_order
-from .objectives.terms import W_SIDE, side_of
+from .data import SparseMatrix, adjacency_in_order, on_host
+from .inputs import NamedGraph, Table, scalar, whole_number
+from .numerics import is_traced
+from .objectives import W_SIDE, side_of
 from .weights.errors import agreement, error_scale, read_errors, read_graph, widths
 
 __all__ = ["error_graph", "grid", "knn", "radius"]

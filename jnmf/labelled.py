@@ -8,14 +8,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .data.errors import listed
-from .data.names import Names, places, taken
-from .data.tables import Table, anndata_table, is_anndata
-from .data.weighting import index_of
+from .data import index_of
 from .fit import Fit
-from .objectives.losses import FROBENIUS
-from .objectives.terms import Objective
-from .workflows.single import fit_once, transform_once
+from .inputs import Names, Table, anndata_table, is_anndata, listed, places, taken
+from .objectives import FROBENIUS, Objective
+from .workflows import fit_once, transform_once
 
 
 @dataclass(frozen=True, repr=False)

@@ -10,12 +10,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float
 
-from .data.checks import as_real, read_key, whole_number
-from .data.numerics import alike
 from .fit import Fit, transform
-from .objectives.losses import FROBENIUS
-from .objectives.scale import Order, Pin, pin_order
-from .objectives.terms import Objective
+from .inputs import as_real, read_key, whole_number
+from .objectives import FROBENIUS, Objective, Order, Pin, pin_order
+from .programs import alike
 
 __all__ = ["NMFLayer"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from .data.stored import as_matrix
-from .data.tables import Table, factors_in_order
+from .data import as_matrix
+from .inputs import Table, factors_in_order
 
 __all__ = ["components", "consensus_matrix", "convergence", "error_map", "rank_selection", "sweep"]
 

@@ -11,11 +11,11 @@ import pandas as pd
 
 import jnmf
 
-from ..data.errors import EntryError
-from ..fit.alignment import objective_for
+from ..fit import objective_for
+from ..inputs import EntryError
 from ..io import Table
-from ..objectives.terms import Objective
-from ..workflows.single import fit_once
+from ..objectives import Objective
+from ..workflows import fit_once
 from .cache import use_cache
 from .inputs import check_streaming, in_terms_of, objective_builder, read_data, read_weights, say
 from .outputs import Results, check_folder

@@ -11,9 +11,9 @@ import scipy.sparse
 
 import jnmf
 
-from ..data.errors import EntryError
+from ..inputs import EntryError
 from ..io import Table
-from ..objectives.losses import KullbackLeibler
+from ..objectives import KullbackLeibler
 
 LOSSES = {"frobenius": jnmf.frobenius, "kl": jnmf.kl, "itakura-saito": jnmf.itakura_saito}
 PARAMETRIC = {"huber": jnmf.huber, "beta": jnmf.beta_divergence}

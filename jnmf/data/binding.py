@@ -8,10 +8,10 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from .dense import Dense
+from .devices import ShardedMatrix, whole
 from .layout import Chunks, Slots, SparseMatrix, take_slots
 from .matrix import Matrix
 from .sharded import Sharded
-from .shards import ShardedMatrix, whole
 from .sparse import Entries, Outer, Sparse, ones
 from .stored import Stored
 from .weighting import Weights

@@ -8,13 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from .checks import float_type
+from ..inputs import Table, float_type, is_anndata, places
 from .entries import check_entries
 from .layout import needs
-from .names import places
 from .sources import as_source, filled_up, read_rows, release
 from .stored import Stored, as_stored, better_dense, canonical
-from .tables import Table, is_anndata
 
 # A block has this many rows, or fewer if it would have more entries than this.
 BLOCK_ROWS, BLOCK_ENTRIES = 2**14, 2**23

@@ -7,11 +7,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from ..inputs import Names, UnobservedWarning
+from ..numerics import is_traced
+from ..programs import eagerly
 from .binding import bind
-from .checks import eagerly, is_traced
-from .errors import UnobservedWarning
-from .names import Names
-from .shards import over_devices
+from .devices import over_devices
 from .stored import Stored
 from .weighting import Weights
 

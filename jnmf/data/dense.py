@@ -6,9 +6,9 @@ from typing import Any, Self
 import equinox as eqx
 from jax import Array
 
-from .matrix import Block, Factor, Matrix, PerRow, Sum, reduce_tiles
-from .numerics import dot, indicator
-from .rows import Rows, window
+from ..numerics import Factor, PerRow, dot, indicator
+from .matrix import Block, Matrix, Sum, reduce_tiles
+from .tiles import Rows, window
 
 
 class Dense(Matrix):

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from ..inputs import EntryError
+from ..numerics import is_traced
+from ..programs import eagerly
 from .binding import bind
-from .checks import eagerly, is_traced, readable
 from .dense import Dense
-from .errors import EntryError
+from .devices import ShardedMatrix, whole
 from .layout import SparseMatrix
+from .platform import readable
 from .sharded import Sharded
-from .shards import ShardedMatrix, whole
 from .stored import Stored
 from .weighting import Weights
 

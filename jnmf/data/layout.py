@@ -15,7 +15,7 @@ import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Bool, Float, Int
 
-from .checks import aligned, narrowed, on_cpu
+from .platform import aligned, narrowed, on_cpu
 
 Slots = Float[Array, "chunks width"]
 

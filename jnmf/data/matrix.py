@@ -12,14 +12,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float
 
-from .checks import on_cpu
-from .numerics import dot, gram
-from .rows import Rows, window
-
-Factor = Float[Array, "rank rows"]
-PerRow = Float[Array, " rows"]
+from ..numerics import Factor, PerRow, dot, gram
+from .platform import on_cpu, tile_cells
+from .tiles import Rows, window
 
 VANISHES = -1
 # A factor that outgrows a CPU's caches is worked on in tiles that stay in them.
@@ -139,16 +135,6 @@ class Block(NamedTuple):
     values: Array
     weights: Array | None
     offset: Array | None
-
-
-def tile_cells() -> int:
-    """Dense entries handled at a time, so that they stay in the device's cache."""
-    return 2**20 if on_cpu() else 2**22
-
-
-def tile_chunks() -> int:
-    """The same for the sparse layout, where an accelerator wants few launches."""
-    return 2**12 if on_cpu() else 2**18
 
 
 def evaluate(request: Sum, block: Block, y: Array) -> Array:

@@ -5,8 +5,9 @@ from typing import Any, Self
 
 from jax import Array
 
-from .matrix import Factor, Matrix, PerRow, Sum
-from .rows import Rows
+from ..numerics import Factor, PerRow
+from .matrix import Matrix, Sum
+from .tiles import Rows
 
 
 class Reweighted(Matrix):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .checks import narrowed, put
+from .platform import narrowed, put
 
 # Entries go in pieces of one size, so that their number does not change the program.
 PIECE = 2**22

@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
 
+from ..numerics import Factor, PerRow
 from .dense import Dense
-from .matrix import Factor, Matrix, PerRow, Sum
-from .shards import Split
+from .devices import Split
+from .matrix import Matrix, Sum
 
 
 class Sharded(Matrix):

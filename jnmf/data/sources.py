@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from .devices import ShardedMatrix
 from .layout import SparseMatrix
-from .shards import ShardedMatrix
 from .stored import as_matrix, canonical, check_shape
 
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from .checks import on_cpu
+from ..numerics import Factor, PerRow, dot, epsilon, indicator
 from .layout import Chunks, Slots, take, take_slots
-from .matrix import Block, Factor, Matrix, PerRow, Sum, evaluate, reduce_tiles, tile_chunks
-from .numerics import dot, epsilon, indicator
-from .rows import Rows, window
+from .matrix import Block, Matrix, Sum, evaluate, reduce_tiles
+from .platform import on_cpu, tile_chunks
+from .tiles import Rows, window
 
 # A total is recomputed entry by entry when cancellation leaves it less accurate than this.
 TOTAL_ACCURACY = 1e-4

@@ -8,13 +8,13 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from .checks import as_real, float_type, is_traced, narrowed, on_cpu, put
-from .indices import check_indices
+from ..inputs import Table, as_real, check_indices, float_type
+from ..numerics import is_traced
+from .devices import ShardedMatrix
 from .layout import SparseMatrix, lay_out
 from .limits import require_memory
+from .platform import narrowed, on_cpu, put
 from .scatter import scatter
-from .shards import ShardedMatrix
-from .tables import Table
 
 Stored = Array | SparseMatrix | ShardedMatrix
 

@@ -10,13 +10,12 @@ import scipy.sparse
 from jax import Array
 from jaxtyping import Float
 
-from .checks import is_traced, non_negative, out_of_range
+from ..inputs import NO_NAMES, Names, Table, non_negative, out_of_range, places, taken
+from ..numerics import is_traced
+from .devices import ShardedMatrix, Split, split_of, whole
+from .distribute import split_like
 from .layout import SparseMatrix
-from .names import NO_NAMES, Names, places, taken
-from .shards import ShardedMatrix, Split, split_of, whole
-from .splitting import split_like
 from .stored import Stored, as_matrix, as_stored, canonical, values_of
-from .tables import Table
 
 
 class Weights(eqx.Module):

@@ -8,12 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data.numerics import epsilon, root
-from ..objectives.problem import ROUNDING, SIDES
-from ..objectives.scale import Order
-from ..objectives.terms import H_SIDE, W_SIDE, Pair
-from ..solvers import default_solver
-from ..solvers.finish import independence
+from ..numerics import epsilon, root
+from ..objectives import H_SIDE, ROUNDING, SIDES, W_SIDE, Order, Pair
+from ..solvers import default_solver, independence
 from .coefficients import solve_new_rows
 from .loop import Run, advance, begin, resume
 from .sensitivity import sensitivity, snap

@@ -6,12 +6,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..data import Weights
-from ..data.names import Names
-from ..data.stored import as_matrix, canonical
-from ..data.tables import Table, factors_in_order
-from ..data.weighting import non_negative_matrix
-from ..objectives.terms import Objective
+from ..data import Weights, as_matrix, canonical, non_negative_matrix
+from ..inputs import Names, Table, factors_in_order
+from ..objectives import Objective
 
 
 def start_in_order(given: Any, names: Names, argument: str) -> Any:

@@ -11,23 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import Weights, check_entries
-from ..data.checks import all_non_negative, as_real, is_traced, non_negative, scalar, whole_number
-from ..data.coverage import name_unobserved
-from ..data.errors import numbered
-from ..data.shards import over_devices
-from ..data.tables import Table
-from ..objectives.losses import FROBENIUS
-from ..objectives.missing import Profile
-from ..objectives.problem import SIDES
-from ..objectives.terms import H_SIDE, W_SIDE, Objective
+from ..data import Weights, check_entries, name_unobserved, over_devices
+from ..inputs import Table, all_non_negative, as_real, non_negative, numbered, scalar, whole_number
+from ..numerics import is_traced
+from ..objectives import FROBENIUS, H_SIDE, SIDES, W_SIDE, Objective, Profile
+from ..programs import program
 from ..solvers import Solver, default_solver
 from .adjoint import Implicit, Rule, Unrolled, constant, like, solution
 from .alignment import objective_for, with_features
 from .arguments import read_factor, read_problem, read_steps
 from .coefficients import ROW_LIMIT, solve_new_rows
 from .job import Job
-from .programs import program
 from .result import Fit, Status
 from .solve import Controls, Inputs
 

@@ -6,14 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..data import Stored, as_stored
-from ..data.checks import as_real, is_traced, non_negative, read_key, whole_number
-from ..data.coverage import is_complete
-from ..data.limits import require_memory
-from ..data.shards import as_sharded
-from ..data.stored import as_matrix, stored_bytes
-from ..objectives.feasible import Fixed
-from ..objectives.terms import H_SIDE, NAMES, W_SIDE, Objective, Shapes
+from ..data import Stored, as_matrix, as_sharded, as_stored, is_complete, require_memory, stored_bytes
+from ..inputs import as_real, non_negative, read_key, whole_number
+from ..numerics import is_traced
+from ..objectives import H_SIDE, NAMES, W_SIDE, Fixed, Objective, Shapes
 from .result import MAX_STEPS, Fit
 from .starts import OVERSAMPLING, STARTS
 

@@ -6,13 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor
-from ..objectives.missing import Shrunk, Slopes
-from ..objectives.problem import Half, Problem
-from ..objectives.terms import H_SIDE, W_SIDE, Pair
-from ..solvers import Solver
-from ..solvers.finish import finish_rows, independence, with_exact_zeros
-from ..solvers.rows import even_start, solve_rows
+from ..numerics import Factor
+from ..objectives import H_SIDE, W_SIDE, Half, Pair, Problem, Shrunk, Slopes
+from ..solvers import Solver, even_start, finish_rows, independence, solve_rows, with_exact_zeros
 
 # The solver's half-steps that a solve may take, and the Newton steps that may finish it.
 ROW_LIMIT, FINISH_LIMIT = 500, 200

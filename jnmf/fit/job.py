@@ -7,19 +7,16 @@ import equinox as eqx
 import numpy as np
 from jax import Array
 
-from ..data import SparseMatrix, check_entries
-from ..data.checks import all_non_negative, eagerly, is_traced, scalar, whole_number
-from ..data.coverage import name_unobserved
-from ..data.shards import over_devices, whole
-from ..data.tables import Table
-from ..objectives.scale import pin_order
-from ..objectives.terms import Objective
+from ..data import SparseMatrix, check_entries, name_unobserved, over_devices, whole
+from ..inputs import Table, all_non_negative, scalar, whole_number
+from ..numerics import is_traced
+from ..objectives import Objective, pin_order
+from ..programs import eagerly, program
 from ..solvers import Solver, check_solver
 from . import solve
 from .alignment import objective_for, start_in_order
 from .arguments import read_fixed, read_problem, read_start, read_steps
 from .loop import State
-from .programs import program
 from .result import CHECKS, Fit, Status
 from .solve import Controls, Inputs, Plan
 from .warmup import has_traps, is_uneven, warm_up, without_penalties

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor
-from ..data.numerics import across, choose
-from ..objectives.problem import SIDES, Half, Problem
-from ..objectives.terms import H_SIDE, W_SIDE, Pair
-from ..solvers import Solver
-from ..solvers.momentum import Momentum
+from ..data import across
+from ..numerics import Factor
+from ..objectives import H_SIDE, SIDES, W_SIDE, Half, Pair, Problem
+from ..programs import choose
+from ..solvers import Momentum, Solver
 from .result import CHECKS, STRIDE
 from .stopping import Score, Tolerance, is_settled
 

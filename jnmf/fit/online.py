@@ -7,17 +7,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, Stored
-from ..data.numerics import epsilon
-from ..objectives.feasible import Fixed
-from ..objectives.partial import Size
-from ..objectives.problem import Half, Problem
-from ..objectives.scale import Order, Pin, pin_order
-from ..objectives.summary import Summary
-from ..objectives.terms import H_SIDE, W_SIDE, Objective, Shapes, SplitLoss
-from ..solvers import Solver, default_solver
-from ..solvers.momentum import Momentum
-from ..solvers.rows import even_start, solve_rows
+from ..data import Stored
+from ..numerics import Factor, epsilon
+from ..objectives import (
+    H_SIDE,
+    W_SIDE,
+    Fixed,
+    Half,
+    Objective,
+    Order,
+    Pin,
+    Problem,
+    Shapes,
+    Size,
+    SplitLoss,
+    Summary,
+    pin_order,
+)
+from ..solvers import Momentum, Solver, default_solver, even_start, solve_rows
 from .arguments import read_fixed
 from .coefficients import ROW_LIMIT, solve_W
 from .starts import jumble

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float, Int
 
-from ..data.checks import is_traced, readable
+from ..data import readable
+from ..numerics import is_traced
 
 MAX_STEPS = 10**9
 # Checks come at multiples of this many steps.

@@ -7,11 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, divide
-from ..data.numerics import epsilon
-from ..objectives.problem import Problem, positive
-from ..objectives.scale import Pin
-from ..objectives.terms import H_SIDE, W_SIDE, Pair
+from ..numerics import Factor, divide, epsilon
+from ..objectives import H_SIDE, W_SIDE, Pair, Pin, Problem, positive
 
 Factors = tuple[Factor, ...]
 

@@ -9,12 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from ..data import Stored
-from ..data.numerics import alike, choose
-from ..objectives.feasible import Fixed
-from ..objectives.missing import Profile
-from ..objectives.problem import Problem
-from ..objectives.scale import Order
-from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair
+from ..objectives import H_SIDE, W_SIDE, Fixed, Objective, Order, Pair, Problem, Profile
+from ..programs import alike, choose
 from ..solvers import Solver, default_solver
 from .coefficients import ROW_LIMIT, solve_W
 from .loop import Run, State, advance, begin, resume, unroll

@@ -8,12 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..data import Factor, Matrix, divide, dot
-from ..data.numerics import epsilon, root
-from ..objectives.losses import KullbackLeibler
-from ..objectives.problem import Problem
-from ..objectives.terms import H_SIDE, W_SIDE, Pair
-from ..solvers.rows import even_start
+from ..data import Matrix
+from ..numerics import Factor, divide, dot, epsilon, root
+from ..objectives import H_SIDE, W_SIDE, KullbackLeibler, Pair, Problem
+from ..solvers import even_start
 
 OVERSAMPLING = 10
 # Power steps end when the leading singular values have settled, which a flat spectrum delays.

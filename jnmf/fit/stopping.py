@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data.checks import is_traced
+from ..numerics import is_traced
 from .result import CHECKS
 
 # At the default tolerance, the last half of the steps may have gained this share of the loss.

@@ -9,9 +9,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import divide
-from ..objectives.problem import Problem
-from ..objectives.terms import H_SIDE, W_SIDE, Objective, Pair, Penalty, acting
+from ..numerics import divide
+from ..objectives import H_SIDE, W_SIDE, Objective, Pair, Penalty, Problem, acting
 from .loop import advance, begin, resume
 from .solve import Controls, Inputs, Plan, first_pair
 from .stopping import Tolerance

@@ -1,6 +1,6 @@
 """Reading data files."""
 
-from ..data.tables import Table
+from ..inputs import Table
 from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, FileTooLargeError, ReadError
 from .formats import read
 

@@ -13,9 +13,7 @@ import pandas as pd
 import scipy.io
 import scipy.sparse
 
-from ..data.errors import listed
-from ..data.indices import check_indices
-from ..data.tables import Table
+from ..inputs import Table, check_indices, listed
 from .errors import DamagedFileError, ReadError
 from .limits import check_bytes, check_sparse_size
 

@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from ..data.errors import listed
-from ..data.indices import check_indices, check_pointers
-from ..data.tables import Table, anndata_table, check_layer
+from ..inputs import Table, anndata_table, check_indices, check_layer, check_pointers, listed
 from .errors import DamagedFileError, ReadError, decoding, naming
 from .limits import check_bytes, check_sparse_size
 

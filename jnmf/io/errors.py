@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..data.indices import SparseIndexError
+from ..inputs import SparseIndexError
 
 
 class ReadError(ValueError):

@@ -5,9 +5,8 @@ from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from ..data.sources import as_source
-from ..data.stored import as_matrix
-from ..data.tables import Table
+from ..data import as_matrix, as_source
+from ..inputs import Table
 from . import tenx
 from .arrays import read_matrix_market, read_npy, read_npz
 from .delimited import DelimitedCells

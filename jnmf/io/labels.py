@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..data.errors import listed
+from ..inputs import listed
 from . import evidence
 from .cells import spread
 from .errors import AmbiguousFileError, ReadError, spelled

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..data.limits import host_memory
+from ..data import host_memory
 from .errors import FileTooLargeError
 
 # From A1 to the last cell with something in it. Reading so many would take minutes and gigabytes.

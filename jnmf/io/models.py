@@ -13,16 +13,43 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from ..data import Weights, prepare
-from ..data.shards import ShardedMatrix
-from ..data.sources import as_source
-from ..data.weighting import is_sparse
+from ..data import ShardedMatrix, Weights, as_source, is_sparse, prepare
 from ..files import replacing
-from ..fit import Fit, Status
-from ..fit.result import CHECKS
+from ..fit import CHECKS, Fit, Status
 from ..labelled import Model
-from ..objectives import custom, losses, penalties
-from ..objectives.terms import NAMES, Loss, Objective, Simplex
+from ..objectives import (
+    L1,
+    L2,
+    NAMES,
+    BetaDivergence,
+    CustomLoss,
+    CustomPenalty,
+    Frobenius,
+    Graph,
+    Huber,
+    ItakuraSaito,
+    KLSparsity,
+    KullbackLeibler,
+    LogSparsity,
+    Loss,
+    Objective,
+    Overlap,
+    Simplex,
+    beta_divergence,
+    frobenius,
+    graph,
+    huber,
+    itakura_saito,
+    kl,
+    kl_sparsity,
+    l1,
+    l2,
+    log_sparsity,
+    loss,
+    overlap,
+    penalty,
+    simplex,
+)
 from .arrays import check_archive
 from .errors import ReadError, decoding, naming
 from .saved_labels import restore_labels, store_labels
@@ -31,20 +58,20 @@ FORMAT = 2
 
 # For each class, the function that builds it and the arguments that it keeps as fields.
 TERMS: dict[type, tuple[Callable[..., Objective], tuple[str, ...]]] = {
-    losses.Frobenius: (losses.frobenius, ("weights",)),
-    losses.KullbackLeibler: (losses.kl, ("weights",)),
-    losses.ItakuraSaito: (losses.itakura_saito, ("weights",)),
-    losses.BetaDivergence: (losses.beta_divergence, ("beta", "weights")),
-    losses.Huber: (losses.huber, ("delta", "weights")),
-    custom.CustomLoss: (custom.loss, ("weights",)),
-    penalties.L1: (penalties.l1, ("strength",)),
-    penalties.L2: (penalties.l2, ("strength",)),
-    penalties.LogSparsity: (penalties.log_sparsity, ("strength",)),
-    penalties.Overlap: (penalties.overlap, ("strength",)),
-    penalties.KLSparsity: (penalties.kl_sparsity, ("strength", "target")),
-    penalties.Graph: (penalties.graph, ("adjacency", "strength")),
-    custom.CustomPenalty: (custom.penalty, ("strength",)),
-    Simplex: (penalties.simplex, ()),
+    Frobenius: (frobenius, ("weights",)),
+    KullbackLeibler: (kl, ("weights",)),
+    ItakuraSaito: (itakura_saito, ("weights",)),
+    BetaDivergence: (beta_divergence, ("beta", "weights")),
+    Huber: (huber, ("delta", "weights")),
+    CustomLoss: (loss, ("weights",)),
+    L1: (l1, ("strength",)),
+    L2: (l2, ("strength",)),
+    LogSparsity: (log_sparsity, ("strength",)),
+    Overlap: (overlap, ("strength",)),
+    KLSparsity: (kl_sparsity, ("strength", "target")),
+    Graph: (graph, ("adjacency", "strength")),
+    CustomPenalty: (penalty, ("strength",)),
+    Simplex: (simplex, ()),
 }
 BUILDERS = {build.__name__: build for build, _ in TERMS.values()}
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from ..data.errors import listed
-from ..data.tables import Table
+from ..inputs import Table, listed
 from .cells import Cells
 from .errors import AmbiguousFileError, CellError, ChoiceError, DamagedFileError, ReadError, spelled
 from .labels import TOTAL, Body, has_header, label_columns, total_at

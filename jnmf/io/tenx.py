@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from ..data.errors import listed
-from ..data.tables import Table
+from ..inputs import Table, listed
 from .arrays import read_matrix_market
 from .disk import CompressedRows, check_datasets, extra
 from .errors import AmbiguousFileError, ChoiceError, DamagedFileError, ReadError, decoding, naming, spelled

@@ -14,7 +14,7 @@ import openpyxl
 from openpyxl.cell.read_only import EMPTY_CELL
 from openpyxl.utils import get_column_letter
 
-from ..data.errors import listed
+from ..inputs import listed
 from .cells import Cells
 from .errors import AmbiguousFileError, CellError, ChoiceError, FileTooLargeError, ReadError, decoding
 from .limits import SHEET_CELLS, check_bytes

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from ..data import Matrix, Sum, as_weights, tiny
-from ..data.checks import all_non_negative, scalar
-from ..data.numerics import at_least, epsilon
+from ..data import Matrix, Sum, as_weights
+from ..inputs import all_non_negative, scalar
+from ..numerics import at_least, epsilon, tiny
 from .losses import shrinks
-from .partial import Size
+from .row_losses import Size
 from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, Shapes, Term, side_of
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool
 
-from ..data import Factor, divide
+from ..numerics import Factor, divide
 
 
 class Fixed(NamedTuple):

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import VANISHES, Factor, Matrix, Stored, Sum, as_weights, divide, tiny
-from ..data.checks import all_non_negative, as_real, float_type, is_traced, scalar
-from ..data.numerics import at_least, epsilon, quotient
-from .partial import Partial, Size, SplitPartial, Squares
+from ..data import VANISHES, Matrix, Stored, Sum, as_weights
+from ..inputs import all_non_negative, as_real, float_type, scalar
+from ..numerics import Factor, at_least, divide, epsilon, is_traced, quotient, tiny
+from .row_losses import Partial, Size, SplitPartial, Squares
 from .terms import Objective, SplitLoss
 
 

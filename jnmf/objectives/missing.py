@@ -15,11 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, Matrix, Sum, divide, dot
-from ..data.matrix import PerRow
-from ..data.numerics import across, root
-from ..data.rows import Rows
-from .partial import Partial, Size, Squares
+from ..data import Matrix, Rows, Sum, across
+from ..numerics import Factor, PerRow, divide, dot, root
+from .row_losses import Partial, Size, Squares
 
 if TYPE_CHECKING:
     from .terms import Loss, Pair

@@ -9,14 +9,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import Factor, Matrix, Stored, bind, dot, gram
-from ..data.checks import is_traced, non_negative, scalar
-from ..data.names import NO_NAMES, Names, places
-from ..data.numerics import at_least, epsilon, quotient
-from ..data.shards import split_of
-from ..data.splitting import split_like
-from ..data.tables import Table
-from ..data.weighting import check_symmetric, index_of, non_negative_matrix, read_adjacency, reordered
+from ..data import (
+    Matrix,
+    Stored,
+    bind,
+    check_symmetric,
+    index_of,
+    non_negative_matrix,
+    read_adjacency,
+    reordered,
+    split_like,
+    split_of,
+)
+from ..inputs import NO_NAMES, Names, Table, non_negative, places, scalar
+from ..numerics import Factor, at_least, dot, epsilon, gram, is_traced, quotient
 from .losses import frobenius
 from .terms import NAMES, W_SIDE, Model, Objective, Pair, Penalty, Shapes, Simplex, Term, side_of
 

@@ -7,13 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, Matrix, Stored, divide, dot, tiny
-from ..data.numerics import Tree, across, epsilon, root
-from ..data.reweighted import Reweighted
-from ..data.rows import Rows, in_tiles
+from ..data import Matrix, Reweighted, Rows, Stored, across, in_tiles
+from ..numerics import Factor, Tree, divide, dot, epsilon, root, tiny
 from .feasible import Feasible, Fixed
 from .missing import Profile, Shrinkage, Slopes
-from .partial import Partial, Size
+from .row_losses import Partial, Size
 from .scale import Order, Pin
 from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, acting
 

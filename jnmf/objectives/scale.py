@@ -11,9 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool
 
-from ..data import Factor
-from ..data.checks import is_traced
-from ..data.numerics import root
+from ..numerics import Factor, is_traced, root
 from .feasible import Fixed
 from .terms import H_SIDE, W_SIDE, Objective, Pair, Penalty, acting
 

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, divide
-from ..data.numerics import diagonal_of
+from ..numerics import Factor, diagonal_of, divide
 from .feasible import Fixed
-from .partial import Size, SplitPartial, Squares
 from .penalties import L2
 from .problem import Half, Problem
+from .row_losses import Size, SplitPartial, Squares
 from .scale import Order
 from .terms import H_SIDE, W_SIDE, Objective, Pair, SplitLoss
 

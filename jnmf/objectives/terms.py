@@ -11,14 +11,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import Factor, Matrix, Stored, Sum, Weights, as_stored, bind, divide
-from ..data.checks import all_non_negative, as_real, float_type, is_traced, scalar
-from ..data.names import Names
-from ..data.shards import Split, as_sharded, over_devices, split_of
-from ..data.stored import as_matrix
-from ..data.tables import Table, factors_in_order
+from ..data import (
+    Matrix,
+    Split,
+    Stored,
+    Sum,
+    Weights,
+    as_matrix,
+    as_sharded,
+    as_stored,
+    bind,
+    over_devices,
+    split_of,
+)
+from ..inputs import Names, Table, all_non_negative, as_real, factors_in_order, float_type, scalar
+from ..numerics import Factor, divide, is_traced
 from .missing import Profile, Shrinkage
-from .partial import Partial, Size
+from .row_losses import Partial, Size
 
 # Both factors, each as components x rows: `(W.T, H)`. A side is an index into the pair.
 Pair = tuple[Factor, Factor]

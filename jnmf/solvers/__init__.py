@@ -3,16 +3,9 @@
 from .als import ALS
 from .base import Solver
 from .choice import check_solver, default_solver
+from .finish import finish_rows, independence, with_exact_zeros
 from .gradient import ProjectedGradient
 from .hals import HALS
+from .momentum import Momentum
 from .multiplicative import MultiplicativeUpdates
-
-__all__ = [
-    "ALS",
-    "HALS",
-    "MultiplicativeUpdates",
-    "ProjectedGradient",
-    "Solver",
-    "check_solver",
-    "default_solver",
-]
+from .rows import ROUND, even_start, solve_rows

@@ -8,10 +8,8 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
-from ..data import divide, dot
-from ..data.matrix import tile_cells
-from ..data.numerics import epsilon, root
-from ..data.rows import in_tiles
+from ..data import in_tiles, tile_cells
+from ..numerics import divide, dot, epsilon, root
 
 Vector = Float[Array, " rank"]
 Mask = Bool[Array, " rank"]

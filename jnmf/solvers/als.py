@@ -4,10 +4,8 @@ from typing import Any, ClassVar
 
 import equinox as eqx
 
-from ..data import Factor
-from ..data.numerics import epsilon
-from ..objectives.problem import Half
-from ..objectives.terms import Objective
+from ..numerics import Factor, epsilon
+from ..objectives import Half, Objective
 from .base import Move, Solver, move_to
 from .gradient import ProjectedGradient
 from .hals import HALS

@@ -6,11 +6,9 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 
-from ..data import Factor
-from ..data.matrix import PerRow
-from ..data.numerics import across
-from ..objectives.problem import Half
-from ..objectives.terms import Objective
+from ..data import across
+from ..numerics import Factor, PerRow
+from ..objectives import Half, Objective
 
 
 class Move(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..objectives.terms import Objective
+from ..objectives import Objective
 from .als import ALS
 from .base import Solver
 from .gradient import ProjectedGradient

@@ -6,11 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, divide
-from ..data.numerics import epsilon
-from ..objectives.partial import above_tangent
-from ..objectives.problem import ROUNDING, Half, bend, positive
-from ..objectives.terms import Model
+from ..numerics import Factor, divide, epsilon
+from ..objectives import ROUNDING, Half, Model, above_tangent, bend, positive
 from .base import Move
 
 # Damping is kept this far above the curvature last seen, so that few steps are refused.

@@ -12,10 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, divide, dot, gram
-from ..data.matrix import PerRow
-from ..data.numerics import across, diagonal_of, epsilon, root
-from ..objectives.problem import ROUNDING, Half
+from ..data import across
+from ..numerics import Factor, PerRow, diagonal_of, divide, dot, epsilon, gram, root
+from ..objectives import ROUNDING, Half
 from .active_set import best_changes
 
 # The size of a row's Hessian changes by at most this factor in a step.

@@ -7,10 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor
-from ..data.numerics import across, epsilon, root
-from ..objectives.problem import ROUNDING, Half, positive
-from ..objectives.terms import Model, Objective
+from ..data import across
+from ..numerics import Factor, epsilon, root
+from ..objectives import ROUNDING, Half, Model, Objective, positive
 from .base import Move, Solver, move_to
 from .damping import adapt, damped
 

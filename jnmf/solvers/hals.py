@@ -7,15 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..data import Factor, divide, dot
-from ..data.checks import on_cpu
-from ..data.layout import take
-from ..data.numerics import across, diagonal_of, root
-from ..data.rows import in_tiles
-from ..objectives.missing import Shrunk
-from ..objectives.partial import Squares
-from ..objectives.problem import Half, bend, simplex_axes
-from ..objectives.terms import Model, Objective
+from ..data import across, in_tiles, on_cpu, take
+from ..numerics import Factor, diagonal_of, divide, dot, root
+from ..objectives import Half, Model, Objective, Shrunk, Squares, bend, simplex_axes
 from .base import Move, Solver, move_to
 from .damping import damped
 

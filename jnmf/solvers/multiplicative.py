@@ -6,11 +6,8 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import Factor, divide, tiny
-from ..data.checks import is_traced
-from ..data.numerics import at_least
-from ..objectives.problem import Half, simplex_axes
-from ..objectives.terms import Model, Objective, SplitLoss
+from ..numerics import Factor, at_least, divide, is_traced, tiny
+from ..objectives import Half, Model, Objective, SplitLoss, simplex_axes
 from .base import Move, Solver
 from .damping import damped
 

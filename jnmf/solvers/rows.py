@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, divide
-from ..data.numerics import across, epsilon
-from ..objectives.problem import ROUNDING, Half
+from ..data import across
+from ..numerics import Factor, divide, epsilon
+from ..objectives import ROUNDING, Half
 from .base import Solver
 from .momentum import Momentum
 

@@ -7,14 +7,21 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 
-from ..data import ShardedMatrix, SparseMatrix, Weights
-from ..data.checks import is_traced, non_negative, scalar, whole_number
-from ..data.errors import EntryError
-from ..data.names import places
-from ..data.stored import as_matrix, canonical, on_host
-from ..data.tables import Table
-from ..data.weighting import adjacency_in_order, index_of, is_sparse, non_negative_matrix
-from ..objectives.terms import W_SIDE, side_of
+from ..data import (
+    ShardedMatrix,
+    SparseMatrix,
+    Weights,
+    adjacency_in_order,
+    as_matrix,
+    canonical,
+    index_of,
+    is_sparse,
+    non_negative_matrix,
+    on_host,
+)
+from ..inputs import EntryError, Table, non_negative, places, scalar, whole_number
+from ..numerics import is_traced
+from ..objectives import W_SIDE, side_of
 from .errors import agreement, read_graph
 from .naming import keeping_names
 

@@ -8,15 +8,20 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
-from ..data import SparseMatrix, divide
-from ..data.checks import is_traced, scalar
-from ..data.layout import take
-from ..data.matrix import tile_cells
-from ..data.numerics import tiny
-from ..data.stored import as_matrix, as_stored
-from ..data.tables import Table
-from ..data.weighting import adjacency_in_order, check_symmetric, is_sparse, non_negative_matrix
-from ..objectives.terms import NAMES, W_SIDE, side_of
+from ..data import (
+    SparseMatrix,
+    adjacency_in_order,
+    as_matrix,
+    as_stored,
+    check_symmetric,
+    is_sparse,
+    non_negative_matrix,
+    take,
+    tile_cells,
+)
+from ..inputs import Table, scalar
+from ..numerics import divide, is_traced, tiny
+from ..objectives import NAMES, W_SIDE, side_of
 from .naming import keeping_names
 
 MODES = ("robust", "emphasis")

@@ -9,14 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import ShardedMatrix, Weights, as_weights, divide
-from ..data.checks import is_traced, read_key
-from ..data.stored import as_matrix, values_of, with_values
-from ..data.tables import Table
-from ..data.weighting import is_sparse
-from ..fit.alignment import objective_for
-from ..objectives.losses import FROBENIUS, frobenius
-from ..objectives.terms import Objective
+from ..data import ShardedMatrix, Weights, as_matrix, as_weights, is_sparse, values_of, with_values
+from ..fit import objective_for
+from ..inputs import Table, read_key
+from ..numerics import divide, is_traced
+from ..objectives import FROBENIUS, Objective, frobenius
 
 # Each group of rows in a block hold-out costs one Gram matrix.
 MAX_GROUPS = 10

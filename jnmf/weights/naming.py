@@ -8,7 +8,7 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from ..data import Weights
-from ..data.tables import Table
+from ..inputs import Table
 
 Arguments = ParamSpec("Arguments")
 

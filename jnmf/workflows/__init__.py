@@ -1,1 +1,4 @@
 """Whole jobs: short programs over `factorize`."""
+
+from .incremental import Learnt, learn
+from .single import fit_once, transform_once

@@ -14,11 +14,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ..data.checks import on_cpu
-from ..data.matrix import tile_cells, tile_chunks
-from ..fit import Fit
-from ..fit.arguments import FACTOR_COPIES
-from ..fit.job import Job
+from ..data import on_cpu, tile_cells, tile_chunks
+from ..fit import FACTOR_COPIES, Fit, Job
 
 MAX_BATCH = 256
 # Where the first batch pauses. Later ones pause once most members have been seen to finish.

@@ -9,18 +9,26 @@ import numpy as np
 from jax import Array, lax
 
 from .. import graphs
-from ..data import SparseMatrix, Stored, Weights, as_weights, bind, divide, dot, prepare
-from ..data.checks import is_traced, scalar, whole_number
-from ..data.layout import take_slots
-from ..data.sparse import Sparse, predictions
-from ..data.stored import as_matrix, values_of, with_values
-from ..data.tables import Table
-from ..data.weighting import adjacency_in_order, is_sparse
-from ..fit import Fit, factorize
-from ..fit.alignment import objective_for, start_in_order
-from ..objectives.losses import frobenius
-from ..objectives.penalties import Graph
-from ..objectives.terms import H_SIDE, W_SIDE, Objective
+from ..data import (
+    Sparse,
+    SparseMatrix,
+    Stored,
+    Weights,
+    adjacency_in_order,
+    as_matrix,
+    as_weights,
+    bind,
+    is_sparse,
+    predictions,
+    prepare,
+    take_slots,
+    values_of,
+    with_values,
+)
+from ..fit import Fit, factorize, objective_for, start_in_order
+from ..inputs import Table, scalar, whole_number
+from ..numerics import divide, dot, is_traced
+from ..objectives import H_SIDE, W_SIDE, Graph, Objective, frobenius
 from ..solvers import MultiplicativeUpdates
 from ..weights.errors import agreement, error_scale, read_graph, reweigh, widths
 

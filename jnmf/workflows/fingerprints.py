@@ -15,9 +15,8 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from ..data import ShardedMatrix, SparseMatrix
-from ..data.stored import canonical
-from ..objectives.custom import Function
+from ..data import ShardedMatrix, SparseMatrix, canonical
+from ..objectives import Function
 
 PLAIN = str | bytes | int | float | np.generic | None
 # Fields that format 1 did not have count only where they are not the default.

@@ -5,14 +5,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..data import as_stored
-from ..data.blocks import Placer
-from ..data.layout import bucket
-from ..data.sources import as_source, read_rows
-from ..fit.online import Online
-from ..objectives.summary import Summary
-from ..objectives.terms import Objective, Shapes
-from ..solvers.rows import ROUND
+from ..data import Placer, as_source, as_stored, bucket, read_rows
+from ..fit import Online
+from ..objectives import Objective, Shapes, Summary
+from ..solvers import ROUND
 
 # Half-steps on the W of a batch.
 LIMIT = 4 * ROUND

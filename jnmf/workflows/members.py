@@ -11,18 +11,11 @@ import jax
 import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
-from ..data import SparseMatrix, Stored, check_entries
-from ..data.checks import readable
-from ..data.coverage import name_unobserved
-from ..data.errors import listed
-from ..data.numerics import alike
-from ..data.shards import as_sharded, split_of
-from ..data.tables import Table
-from ..fit import Fit
-from ..fit.alignment import objective_for
-from ..fit.job import Job
-from ..fit.warmup import has_traps
-from ..objectives.terms import Objective, Shapes
+from ..data import SparseMatrix, Stored, as_sharded, check_entries, name_unobserved, readable, split_of
+from ..fit import Fit, Job, has_traps, objective_for
+from ..inputs import Table, listed
+from ..objectives import Objective, Shapes
+from ..programs import alike
 from . import batches
 from .batches import batch_size, even_size, member, plain, run_jobs, to_host
 

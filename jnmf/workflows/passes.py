@@ -9,18 +9,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..data.blocks import Block, Blocks, Placer
+from ..data import Blocks, Placer
 from ..files import replacing
-from ..fit import Fit
-from ..fit.online import Online, Tally
-from ..fit.result import CHECKS, status_of
-from ..fit.solve import ROUGH
-from ..fit.stopping import Score, Tolerance, is_settled
-from ..objectives.problem import ROUNDING
-from ..objectives.summary import Summary
-from ..objectives.terms import Objective
-from ..solvers.momentum import Momentum
-from ..solvers.rows import ROUND
+from ..fit import CHECKS, ROUGH, Fit, Online, Score, Tally, Tolerance, is_settled, status_of
+from ..objectives import ROUNDING, Objective, Summary
+from ..solvers import ROUND, Momentum
 from .checkpoints import CheckpointError, reading
 
 FORMAT = 1

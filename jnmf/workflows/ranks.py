@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..data import Weights
-from ..data.checks import whole_number
-from ..fit.alignment import objective_for
-from ..objectives.losses import FROBENIUS
-from ..objectives.terms import Objective
+from ..fit import objective_for
+from ..inputs import whole_number
+from ..objectives import FROBENIUS, Objective
 from ..weights import heldout_error
 from ..weights import holdout as split
 from ..weights.holdouts import comparable_error

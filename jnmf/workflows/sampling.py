@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data import Weights
-from ..data.blocks import Blocks, Placer, stacked
-from ..data.sources import filled_up
-from ..fit.job import Job
-from ..fit.online import Online
-from ..objectives.terms import H_SIDE, Objective
-from ..solvers.rows import ROUND
+from ..data import Blocks, Placer, Weights, filled_up, stacked
+from ..fit import Job, Online
+from ..objectives import H_SIDE, Objective
+from ..solvers import ROUND
 
 # The sample has at least this many rows for each component.
 ROWS_PER_COMPONENT = 20

@@ -4,12 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.stored import as_matrix
-from ..data.tables import Table
-from ..fit import Fit, factorize, transform
-from ..fit.alignment import objective_for, with_features
-from ..fit.job import Job
-from ..objectives.terms import Objective
+from ..data import as_matrix
+from ..fit import Fit, Job, factorize, objective_for, transform, with_features
+from ..inputs import Table
+from ..objectives import Objective
 from .batches import to_host
 from .sweeps import sweep
 

@@ -7,16 +7,20 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..data import Stored, Weights
-from ..data.checks import put, whole_number
-from ..data.limits import require_memory
-from ..data.shards import as_sharded, over_devices, split_of
-from ..data.stored import values_of, with_values
-from ..fit import Fit, factorize
-from ..fit.alignment import objective_for
-from ..objectives.losses import FROBENIUS, KullbackLeibler
-from ..objectives.problem import Problem
-from ..objectives.terms import Objective, Shapes
+from ..data import (
+    Stored,
+    Weights,
+    as_sharded,
+    over_devices,
+    put,
+    require_memory,
+    split_of,
+    values_of,
+    with_values,
+)
+from ..fit import Fit, factorize, objective_for
+from ..inputs import whole_number
+from ..objectives import FROBENIUS, KullbackLeibler, Objective, Problem, Shapes
 from .members import Vary, objectives_by_rank, run_objectives
 from .sweeps import collect, failed, plan
 

@@ -6,15 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from ..data.blocks import Blocks, Placer
-from ..data.checks import is_traced, read_key, scalar, whole_number
-from ..data.names import Names
-from ..fit import Fit
-from ..fit.alignment import start_in_order
-from ..fit.arguments import check_objective, read_factor
-from ..fit.online import Online
-from ..objectives.losses import FROBENIUS
-from ..objectives.terms import Objective, Shapes
+from ..data import Blocks, Placer
+from ..fit import Fit, Online, check_objective, read_factor, start_in_order
+from ..inputs import Names, read_key, scalar, whole_number
+from ..numerics import is_traced
+from ..objectives import FROBENIUS, Objective, Shapes
 from .fingerprints import fingerprint
 from .passes import Passes, Place, Store
 from .sampling import ROWS_PER_COMPONENT, Sample

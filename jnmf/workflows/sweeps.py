@@ -10,15 +10,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ..data import Stored, as_stored, as_weights
-from ..data.checks import read_key, whole_number
-from ..data.limits import memory_limit, require_memory
-from ..data.stored import as_matrix
-from ..data.tables import Table
-from ..fit import Fit, Status, factorize
-from ..fit.alignment import start_in_order
-from ..objectives.losses import FROBENIUS, frobenius
-from ..objectives.terms import Objective
+from ..data import Stored, as_matrix, as_stored, as_weights, memory_limit, require_memory
+from ..fit import Fit, Status, factorize, start_in_order
+from ..inputs import Table, read_key, whole_number
+from ..objectives import FROBENIUS, Objective, frobenius
 from ..weights import holdout as split
 from ..weights.holdouts import comparable_error
 from .checkpoints import Checkpoint

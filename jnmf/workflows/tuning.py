@@ -9,14 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from ..data import prepare
-from ..data.checks import non_negative, whole_number
-from ..data.errors import UnobservedWarning
-from ..data.stored import as_matrix
-from ..data.tables import Table
-from ..fit import Fit, Implicit, factorize
-from ..fit.alignment import objective_for, start_in_order
-from ..objectives.terms import Objective
+from ..data import as_matrix, prepare
+from ..fit import Fit, Implicit, factorize, objective_for, start_in_order
+from ..inputs import Table, UnobservedWarning, non_negative, whole_number
+from ..objectives import Objective
 from ..weights import holdout as split
 from ..weights.holdouts import comparable_error
 

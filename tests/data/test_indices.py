@@ -3,7 +3,7 @@ import pytest
 import scipy.sparse
 
 import jnmf
-from jnmf.data.indices import SparseIndexError, check_indices
+from jnmf.inputs.indices import SparseIndexError, check_indices
 
 DENSE = np.arange(1.0, 25).reshape(6, 4)
 FORMATS = ["csr", "csc", "coo", "bsr", "lil"]

@@ -5,6 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from .numerics import Tree, is_traced
 
 # A program takes up to about 1,500 of the 65,530 maps that Linux allows by default.
 KEPT = 32
@@ -39,3 +43,26 @@ class Programs:
 
 
 program = Programs()
+
+
+COPIED = 2**20
+
+
+def eagerly(jitted: Any, *arguments: Any) -> Any:
+    """A concrete result for concrete arguments, even under `jit`."""
+    result = jitted(*arguments)
+    if is_traced(arguments) or not is_traced(result):
+        return result
+    return jitted.lower(*arguments).compile()(*arguments)
+
+
+def choose(condition: Array, a: Tree, b: Tree) -> Tree:
+    """`where` for whole pytrees. A `cond` has no kernels to compile, but needs room for its copies."""
+    if any(leaf.size > COPIED for leaf in jax.tree.leaves(a)):
+        return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
+    return lax.cond(condition, lambda: a, lambda: b)
+
+
+def alike(a: Any, b: Any) -> bool:
+    """Whether two pytrees have one structure."""
+    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1

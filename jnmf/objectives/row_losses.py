@@ -6,10 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from ..data import Factor, Matrix, Sum, divide, dot
-from ..data.matrix import PerRow
-from ..data.numerics import across, diagonal_of, epsilon, root
-from ..data.rows import Rows
+from ..data import Matrix, Rows, Sum, across
+from ..numerics import Factor, PerRow, diagonal_of, divide, dot, epsilon, root
 
 if TYPE_CHECKING:
     from .losses import Divergence

@@ -5,13 +5,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-
-from .checks import on_cpu
+from jaxtyping import Float
 
 Tree = TypeVar("Tree")
 
-# The largest array that `choose` copies, and the most rows that `across` sums directly.
-COPIED, MANY_ROWS = 2**20, 2**12
+Factor = Float[Array, "rank rows"]
+PerRow = Float[Array, " rows"]
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:
@@ -21,13 +20,6 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
 
 def gram(F: Array) -> Array:
     return dot("kn,ln->kl", F, F)
-
-
-def across(F: Array) -> Array:
-    """The sum across components. Over many rows, JAX 0.10 finds it several times faster as a product."""
-    if on_cpu() and F.shape[1] > MANY_ROWS:
-        return dot("k,kn->n", jnp.ones(len(F), F.dtype), F)
-    return F.sum(axis=0)
 
 
 def diagonal_of(A: Array) -> Array:
@@ -75,13 +67,5 @@ def at_least(a: Array, floor: Any) -> Array:
     return jnp.where(a <= floor, floor, a)
 
 
-def choose(condition: Array, a: Tree, b: Tree) -> Tree:
-    """`where` for whole pytrees. A `cond` has no kernels to compile, but needs room for its copies."""
-    if any(leaf.size > COPIED for leaf in jax.tree.leaves(a)):
-        return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
-    return lax.cond(condition, lambda: a, lambda: b)
-
-
-def alike(a: Any, b: Any) -> bool:
-    """Whether two pytrees have one structure."""
-    return len({jax.tree.structure(a), jax.tree.structure(b)}) == 1
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

@@ -9,10 +9,12 @@ import scipy.sparse
 from jax import Array
 from jax.sharding import Mesh, get_mesh
 
-from .checks import float_type, is_traced, narrowed, put
+from ..inputs import float_type
+from ..numerics import is_traced
+from .devices import ShardedMatrix, Split
 from .layout import SparseMatrix, lay_out, needs
 from .limits import require_memory
-from .shards import ShardedMatrix, Split
+from .platform import narrowed, put
 from .sources import as_source, filled_up, read_rows
 from .stored import Stored, stored_bytes
 

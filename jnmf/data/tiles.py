@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from .numerics import Tree
+from ..numerics import Tree
 
 
 def window(a: Array, start: Array, size: int, axis: int) -> Array:
