@@ -1,7 +1,7 @@
 """Products with `X`, whatever its storage and weights. Knows nothing of losses."""
 
 from .binding import bind
-from .blocks import Blocks, Placer, stacked
+from .blocks import Block, Blocks, Placer, stacked
 from .coverage import is_complete, name_unobserved
 from .devices import ShardedMatrix, Split, as_sharded, over_devices, split_of, whole
 from .distribute import shard, split_like

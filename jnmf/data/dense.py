@@ -7,7 +7,7 @@ import equinox as eqx
 from jax import Array
 
 from ..numerics import Factor, PerRow, dot, indicator
-from .matrix import Block, Matrix, Sum, reduce_tiles
+from .matrix import Matrix, Sum, Tile, reduce_tiles
 from .tiles import Rows, window
 
 
@@ -53,10 +53,10 @@ class Dense(Matrix):
         return replace(self, first=rows.start, length=rows.size)
 
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
-        def rows(start: Array, size: int) -> Block:
+        def rows(start: Array, size: int) -> Tile:
             start = start if self.first is None else start + self.first
             parts = (self.values, self.weights, self.offset)
-            return Block(*(a if a is None else window(a, start, size, 0) for a in parts))  # type: ignore[arg-type]
+            return Tile(*(a if a is None else window(a, start, size, 0) for a in parts))  # type: ignore[arg-type]
 
         return reduce_tiles(rows, F, G, sums, self.flipped)
 

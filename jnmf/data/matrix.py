@@ -129,7 +129,7 @@ class Matrix(eqx.Module):
         return rows.of(projection)
 
 
-class Block(NamedTuple):
+class Tile(NamedTuple):
     """Some dense rows of a matrix."""
 
     values: Array
@@ -137,7 +137,7 @@ class Block(NamedTuple):
     offset: Array | None
 
 
-def evaluate(request: Sum, block: Block, y: Array) -> Array:
+def evaluate(request: Sum, block: Tile, y: Array) -> Array:
     x, weights, offset = block
     if offset is not None:
         x, y = x + offset, y + offset
@@ -148,7 +148,7 @@ def evaluate(request: Sum, block: Block, y: Array) -> Array:
 
 
 def reduce_tiles(
-    rows: Callable[[Array, int], Block], F: Factor, G: Factor, sums: Sequence[Sum], flipped: bool
+    rows: Callable[[Array, int], Tile], F: Factor, G: Factor, sums: Sequence[Sum], flipped: bool
 ) -> tuple[Array, ...]:
     """`Matrix.reduce` over dense tiles of `rows`. If `flipped`, those are rows of the transpose."""
     along, across = (G, F) if flipped else (F, G)

@@ -13,7 +13,7 @@ from jax import Array, lax
 
 from ..numerics import Factor, PerRow, dot, epsilon, indicator
 from .layout import Chunks, Slots, take, take_slots
-from .matrix import Block, Matrix, Sum, evaluate, reduce_tiles
+from .matrix import Matrix, Sum, Tile, evaluate, reduce_tiles
 from .platform import on_cpu, tile_chunks
 from .tiles import Rows, window
 
@@ -183,9 +183,9 @@ class Sparse(Matrix):
             offset = None if self.offset is None else self.offset.at(rows, columns)
             updated = []
             for total, request, onto in zip(totals, sums, ontos, strict=True):
-                terms = evaluate(request, Block(tile.values, tile.weights, offset), y)
+                terms = evaluate(request, Tile(tile.values, tile.weights, offset), y)
                 if self.background is not None and request.degree >= 0:  # type: ignore[operator]
-                    terms -= evaluate(request, Block(jnp.zeros_like(y), tile.covered, None), y)
+                    terms -= evaluate(request, Tile(jnp.zeros_like(y), tile.covered, None), y)
                 if onto is None:
                     chunk = terms.sum(axis=1)
                 else:  # written out, this fuses with its gathers; as a reduction it is 5x slower
@@ -218,7 +218,7 @@ class Sparse(Matrix):
             sums, mode=mode, indices_are_sorted=not chunks.banded, wrap_negative_indices=False
         )
 
-    def _rows(self, start: Array, size: int) -> Block:
+    def _rows(self, start: Array, size: int) -> Tile:
         assert self.background is not None
         values = jnp.zeros((size, self.size[1]), self.dtype)
         weights = self.background.block(start, size) if self.weighted else None
@@ -227,7 +227,7 @@ class Sparse(Matrix):
             slots = part.chunks.window(first, (size, self.size[1]))
             values = take_slots(part.values, slots, values)
             weights = None if part.weights is None else take_slots(part.weights, slots, weights)
-        return Block(values, weights, None if self.offset is None else self.offset.block(start, size))
+        return Tile(values, weights, None if self.offset is None else self.offset.block(start, size))
 
 
 def _tile_size(chunks: int) -> int:

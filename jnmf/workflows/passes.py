@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ..data import Blocks, Placer
+from ..data import Block, Blocks, Placer
 from ..files import replacing
 from ..fit import CHECKS, ROUGH, Fit, Online, Score, Tally, Tolerance, is_settled, status_of
 from ..objectives import ROUNDING, Objective, Summary
