@@ -1,20 +1,26 @@
 """Builders for the `adjacency` of a graph penalty. Every graph is sparse and symmetric."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
+from jaxtyping import ScalarLike
 
 from .data import SparseMatrix, adjacency_in_order, on_host
-from .inputs import NamedGraph, Table, scalar, whole_number
+from .inputs import MatrixLike, NamedGraph, Table, scalar, whole_number
 from .numerics import is_traced
 from .objectives import W_SIDE, side_of
-from .weights.errors import agreement, error_scale, read_errors, read_graph, widths
+from .weights import agreement, error_scale, read_errors, read_graph, widths
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 __all__ = ["error_graph", "grid", "knn", "radius"]
 
 
-def knn(X: Any, k: int = 5, sigma: Any = None, metric: str = "euclidean") -> scipy.sparse.csr_array:
+def knn(
+    X: MatrixLike, k: int = 5, sigma: ScalarLike | None = None, metric: str = "euclidean"
+) -> scipy.sparse.csr_array:
     """Join two rows of `X` if either is among the other's `k` nearest.
 
     Edges weigh one, or `exp(−d²/σ²)` if `sigma` is given. For a graph over features, pass `X.T`.
@@ -27,7 +33,9 @@ def knn(X: Any, k: int = 5, sigma: Any = None, metric: str = "euclidean") -> sci
     return _named(_edges(kneighbors_graph(X, k, mode="distance", metric=metric), sigma), nodes)
 
 
-def radius(X: Any, r: Any, sigma: Any = None, metric: str = "euclidean") -> scipy.sparse.csr_array:
+def radius(
+    X: MatrixLike, r: ScalarLike, sigma: ScalarLike | None = None, metric: str = "euclidean"
+) -> scipy.sparse.csr_array:
     """Join rows of `X` within distance `r`, by `exp(−d²/σ²)`. `sigma` defaults to `r`."""
     from sklearn.neighbors import radius_neighbors_graph
 
@@ -36,14 +44,14 @@ def radius(X: Any, r: Any, sigma: Any = None, metric: str = "euclidean") -> scip
     return _named(_edges(distances, r if sigma is None else sigma), Table.of(X).samples)
 
 
-def _named(graph: scipy.sparse.csr_array, nodes: Any) -> scipy.sparse.csr_array:
+def _named(graph: scipy.sparse.csr_array, nodes: "pd.Index | None") -> scipy.sparse.csr_array:
     if nodes is not None:
         graph = NamedGraph(graph)
         graph.nodes = nodes
     return graph
 
 
-def _edges(distances: Any, sigma: Any) -> scipy.sparse.csr_array:
+def _edges(distances: scipy.sparse.csr_matrix, sigma: ScalarLike | None) -> scipy.sparse.csr_array:
     if sigma is not None and scalar(sigma, "sigma") == 0:
         raise ValueError("sigma must be positive. Choose about the distance between neighbours.")
     graph = scipy.sparse.csr_array(distances)
@@ -61,7 +69,13 @@ def grid(shape: tuple[int, ...]) -> scipy.sparse.csr_array:
     return graph
 
 
-def error_graph(E: Any, adjacency: Any, on: str = "W", sigma: Any = None, epsilon: Any = None) -> Any:
+def error_graph(
+    E: MatrixLike,
+    adjacency: MatrixLike,
+    on: str = "W",
+    sigma: ScalarLike | None = None,
+    epsilon: ScalarLike | None = None,
+) -> scipy.sparse.csr_array | SparseMatrix:
     """Reweigh a graph by how alike its neighbours' errors `E = X − W @ H` are.
 
     `adjacency` joins samples (`on="W"`) or features (`on="H"`). Two entries of neighbours are joined
@@ -72,7 +86,6 @@ def error_graph(E: Any, adjacency: Any, on: str = "W", sigma: Any = None, epsilo
     side = side_of(on)
     nodes, E = Table.of(E)[1 + side], read_errors(E)
     neighbours = read_graph(adjacency_in_order(adjacency, nodes), E.shape, side)
-    graph: SparseMatrix = agreement(
-        neighbours, E if side == W_SIDE else E.T, *widths(error_scale(E), sigma, epsilon), 0.0
-    )[0]
+    sigma, epsilon = widths(error_scale(E), sigma, epsilon)
+    graph, _ = agreement(neighbours, E if side == W_SIDE else E.T, sigma, epsilon, 0.0)
     return graph if is_traced(graph) else _named(graph.to_scipy(), nodes)

@@ -1,14 +1,23 @@
 """Pictures of fits. Each function returns a Matplotlib figure."""
 
-from typing import Any
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import matplotlib.pyplot as plt
 import numpy as np
+import scipy.sparse
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from .data import as_matrix
-from .inputs import Table, factors_in_order
+from .inputs import Factors, MatrixLike, Table, factors_in_order
+
+if TYPE_CHECKING:
+    from .fit import Fit
+    from .labelled import Model
+    from .workflows import Consensus, RankSelection, Sweep
 
 __all__ = ["components", "consensus_matrix", "convergence", "error_map", "rank_selection", "sweep"]
 
@@ -18,7 +27,7 @@ MAP_SIDE = 1_000
 
 def _figure(
     count: int = 1, columns: int = 1, width: float = 6, height: float = 4
-) -> tuple[Figure, list[Any]]:
+) -> tuple[Figure, list[Axes]]:
     columns = min(columns, count)
     rows = -(-count // columns)
     figure, axes = plt.subplots(
@@ -29,28 +38,33 @@ def _figure(
     return figure, list(axes.ravel()[:count])
 
 
-def _text(label: Any, limit: int = 24) -> str:
+def _text(label: object, limit: int = 24) -> str:
     """A user's label, shortened, and kept from being read as mathematics."""
     text = str(label)
     return (text if len(text) <= limit else text[: limit - 1] + "…").replace("$", r"\$")
 
 
-def convergence(fits: Any) -> Figure:
+def convergence(fits: "Fit | Model | dict[str, Fit] | dict[str, Model]") -> Figure:
     """The objective at each check, for one fit or model, or a dictionary of them."""
     figure, (axis,) = _figure()
     given = fits if isinstance(fits, dict) else {"": fits}
-    named = {name: getattr(result, "fit", result) for name, result in given.items()}
-    lines = [axis.plot(*fit.history, marker=".")[0] for fit in named.values()]
-    positive = all(np.all(fit.history.values > 0) for fit in named.values())
+    histories = [(result.fit if hasattr(result, "fit") else result).history for result in given.values()]
+    lines = [axis.plot(*history, marker=".")[0] for history in histories]
+    positive = all(np.all(history.values > 0) for history in histories)
     axis.set(xlabel="step", ylabel="objective", yscale="log" if positive else "linear")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     if isinstance(fits, dict):
-        axis.legend(lines, [_text(name) for name in named])
+        axis.legend(lines, [_text(name) for name in fits])
     return figure
 
 
 def components(
-    fit: Any, *, shape: tuple[int, int] | None = None, names: Any = None, x: Any = None, top: int = 10
+    fit: Factors,
+    *,
+    shape: tuple[int, int] | None = None,
+    names: Collection[object] | None = None,
+    x: Sequence[float] | np.ndarray | None = None,
+    top: int = 10,
 ) -> Figure:
     """The rows of `fit.H`: as images of a `shape`, as the `top` features by `names`, or else as
     spectra over `x`."""
@@ -68,26 +82,23 @@ def components(
         )
     else:
         figure, axes = _figure(len(H), 4, 2.9, 2 if names is None else 0.8 + 0.19 * min(top, H.shape[1]))
-    for k, (axis, h) in enumerate(zip(axes, H, strict=True)):
+    for k, (axis, component) in enumerate(zip(axes, H, strict=True)):
         axis.set_title(f"nmf{k}", fontsize=9)
         axis.tick_params(labelsize=8)
         if shape is not None:
-            axis.imshow(h.reshape(shape), cmap="gray_r", vmin=0)
+            axis.imshow(component.reshape(shape), cmap="gray_r", vmin=0)
             axis.set(xticks=[], yticks=[])
         elif names is not None:
-            leading = np.argsort(h, kind="stable")[-top:]
-            axis.barh(
-                range(len(leading)),
-                h[leading],
-                tick_label=[_text(n) for n in np.asarray(names, object)[leading]],
-            )
+            leading = np.argsort(component, kind="stable")[-top:]
+            labels = [_text(name) for name in np.asarray(names, object)[leading]]
+            axis.barh(range(len(leading)), component[leading], tick_label=labels)
         else:
-            axis.plot(np.arange(len(h)) if x is None else x, h, linewidth=1)
+            axis.plot(np.arange(len(component)) if x is None else x, component, linewidth=1)
             axis.set_ylim(bottom=0)
     return figure
 
 
-def sweep(result: Any, x: str | None = None, y: str | None = None, value: str | None = None) -> Figure:
+def sweep(result: "Sweep", x: str | None = None, y: str | None = None, value: str | None = None) -> Figure:
     """A heat map of a column of `result.table()` over two others, for each setting's best start.
 
     By default `x` and `y` are the first that vary, and `value` is the score, else the held-out
@@ -122,11 +133,11 @@ def sweep(result: Any, x: str | None = None, y: str | None = None, value: str | 
     return figure
 
 
-def _tick(value: Any) -> str:
+def _tick(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else _text(value)
 
 
-def rank_selection(result: Any) -> Figure:
+def rank_selection(result: "RankSelection") -> Figure:
     """Held-out error and stability against rank, from `select_rank`."""
     table = result.table()
     figure, (left, right) = _figure(2, 2, 4.5, 3.5)
@@ -141,30 +152,24 @@ def rank_selection(result: Any) -> Figure:
     return figure
 
 
-def consensus_matrix(result: Any) -> Figure:
+def consensus_matrix(result: "Consensus") -> Figure:
     """How often two samples share their leading component, from `consensus`, in cluster order."""
     from scipy.cluster.hierarchy import leaves_list
 
     matrix, _, tree = result.clustered()
     order = leaves_list(tree)
     figure, (axis,) = _figure(width=5.5, height=4.5)
-    figure.colorbar(
-        axis.imshow(matrix[np.ix_(order, order)], cmap="Blues", vmin=0, vmax=1), label="share of runs"
-    )
-    axis.set(
-        title=f"cophenetic coefficient {result.cophenetic:.3f}",
-        xlabel="samples",
-        ylabel="samples",
-        xticks=[],
-        yticks=[],
-    )
+    image = axis.imshow(matrix[np.ix_(order, order)], cmap="Blues", vmin=0, vmax=1)
+    figure.colorbar(image, label="share of runs")
+    axis.set_title(f"cophenetic coefficient {result.cophenetic:.3f}")
+    axis.set(xlabel="samples", ylabel="samples", xticks=[], yticks=[])
     return figure
 
 
-def error_map(X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples: Any = range(8)) -> Figure:
+def error_map(
+    X: MatrixLike, fit: Factors, *, shape: tuple[int, int] | None = None, samples: Iterable[int] = range(8)
+) -> Figure:
     """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit."""
-    import scipy.sparse
-
     table, features = Table.of(X), Table.of(fit.H).features
     if features is not None and table.features is not None and len(features) < len(table.features):
         table = table.aligned(features)
@@ -179,20 +184,19 @@ def error_map(X: Any, fit: Any, *, shape: tuple[int, int] | None = None, samples
     fitted = np.asarray(W)[rows] @ np.asarray(H)[:, columns]
     errors = data - fitted
     reach = np.nanquantile(np.abs(errors), 0.995) or 1
-    signed = {"cmap": "RdBu_r", "vmin": -reach, "vmax": reach}
+    signed = functools.partial(Axes.imshow, cmap="RdBu_r", vmin=-reach, vmax=reach)
     if shape is None:
         figure, (axis,) = _figure()
-        image = axis.imshow(errors, aspect="auto", extent=(0, X.shape[1], X.shape[0], 0), **signed)
+        image = signed(axis, errors, aspect="auto", extent=(0, X.shape[1], X.shape[0], 0))
         axis.set(xlabel="feature", ylabel="sample")
         figure.colorbar(image, label="data − fit")
         return figure
     figure, axes = _figure(3 * len(rows), len(rows), 1.3, 1.3 * shape[0] / shape[1])
-    grey = {"cmap": "gray", "vmin": 0, "vmax": np.nanmax(data)}
-    for i, (name, block, style) in enumerate(
-        [("data", data, grey), ("fit", fitted, grey), ("error", errors, signed)]
-    ):
+    grey = functools.partial(Axes.imshow, cmap="gray", vmin=0, vmax=np.nanmax(data))
+    strips = [("data", data, grey), ("fit", fitted, grey), ("error", errors, signed)]
+    for i, (name, block, show) in enumerate(strips):
         axes[i * len(rows)].set_ylabel(name)
         for axis, picture in zip(axes[i * len(rows) :], block, strict=False):
-            axis.imshow(picture.reshape(shape), **style)
+            show(axis, picture.reshape(shape))
             axis.set(xticks=[], yticks=[])
     return figure

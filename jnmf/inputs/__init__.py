@@ -12,5 +12,6 @@ from .checks import (
 )
 from .errors import EntryError, NameMatchError, UnobservedWarning, listed, numbered
 from .indices import SparseIndexError, check_indices, check_pointers
+from .kinds import Factors, HostMatrix, KeyLike, MatrixLike, PathLike
 from .names import NO_NAMES, Names, places, taken
 from .tables import NamedGraph, Table, anndata_table, check_layer, factors_in_order, is_anndata

@@ -1,16 +1,15 @@
 """Errors and warnings that other layers react to. They carry what they are about as fields."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Iterable
 
 
-def listed(names: Any, limit: int = 5) -> str:
+def listed(names: Collection[object], limit: int = 5) -> str:
     shown = (name.item() if hasattr(name, "item") else name for name in itertools.islice(names, limit))
     return ", ".join(map(repr, shown)) + (", ..." if len(names) > limit else "")
 
 
-def numbered(what: str, names: Any) -> str:
+def numbered(what: str, names: Collection[object]) -> str:
     """Such as "row 3" or "7 rows (1, 2, 3, 5, 8, ...)"."""
     return f"{what} {listed(names)}" if len(names) == 1 else f"{len(names):,} {what}s ({listed(names)})"
 
@@ -22,7 +21,7 @@ class EntryError(ValueError):
     `{entry}` and for the way to `{allow_negative}` values, which other layers may word differently.
     """
 
-    def __init__(self, array: str, index: Sequence[Any], fault: str, template: str) -> None:
+    def __init__(self, array: str, index: Iterable[int], fault: str, template: str) -> None:
         self.array, self.index, self.fault, self.template = array, tuple(map(int, index)), fault, template
         super().__init__(self.array, self.index, fault, template)
 
@@ -36,7 +35,7 @@ class EntryError(ValueError):
 class NameMatchError(ValueError):
     """Two arguments cannot be aligned, since these `names` of `what` are "absent" or "repeated"."""
 
-    def __init__(self, what: str, fault: str, names: Any) -> None:
+    def __init__(self, what: str, fault: str, names: Collection[object]) -> None:
         super().__init__(what, fault, names)
         self.what, self.fault, self.names = what, fault, names
 
@@ -48,7 +47,7 @@ class NameMatchError(ValueError):
 class UnobservedWarning(RuntimeWarning):
     """These `rows` and `columns` of `X` have no observed cell. They are given by name, or else by number."""
 
-    def __init__(self, rows: Any, columns: Any, named: bool = False) -> None:
+    def __init__(self, rows: Collection[object], columns: Collection[object], named: bool = False) -> None:
         super().__init__(rows, columns, named)
         self.rows, self.columns, self.named = rows, columns, named
 

@@ -1,8 +1,8 @@
 """The check that a SciPy matrix's indices lie inside it. Compiled code trusts them, and would crash."""
 
-from typing import Any
-
 import numpy as np
+
+from .kinds import HostMatrix
 
 
 class SparseIndexError(ValueError):
@@ -16,7 +16,7 @@ class SparseIndexError(ValueError):
         return f"{self.name} is not a valid sparse matrix: {self.fault}. Build or save it again."
 
 
-def check_indices(X: Any, name: str) -> None:
+def check_indices(X: HostMatrix, name: str) -> None:
     """One pass over the indices. Unlike SciPy's `check_format`, it changes nothing and takes COO too."""
     if len(X.shape) != 2 or X.format in ("dia", "dok"):  # these hold no index that SciPy has not checked
         return

@@ -1,7 +1,7 @@
 """The kinds of argument that users pass."""
 
 import os
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 from jax import Array
@@ -14,3 +14,13 @@ HostMatrix: TypeAlias = Any
 # A JAX key, an integer seed, or `None` for a fixed key.
 KeyLike: TypeAlias = Array | np.ndarray | np.integer | int | None
 PathLike: TypeAlias = str | os.PathLike[str]
+
+
+class Factors(Protocol):
+    """A fit, a model, a consensus, or anything else with both factors."""
+
+    @property
+    def W(self) -> MatrixLike: ...
+
+    @property
+    def H(self) -> MatrixLike: ...

@@ -1,21 +1,25 @@
 """The one rule for labels: arguments that both carry names are aligned by name, and others by position."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
 
 from .errors import NameMatchError
 from .indices import check_indices
+from .kinds import MatrixLike
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 @dataclass(frozen=True, eq=False)
 class Names:
-    """Those of the rows and of the columns, each a pandas `Index` or `None`. It can be static under `jit`."""
+    """Those of the rows and of the columns, where there are any. It can be static under `jit`."""
 
-    rows: Any = None
-    columns: Any = None
+    rows: "pd.Index | None" = None
+    columns: "pd.Index | None" = None
 
     def __bool__(self) -> bool:
         return self.rows is not None or self.columns is not None
@@ -29,27 +33,25 @@ class Names:
     def __hash__(self) -> int:
         return hash(tuple(None if names is None else len(names) for names in (self.rows, self.columns)))
 
-    def or_else(self, other: "Names", shape: tuple[Any, ...]) -> "Names":
+    def or_else(self, other: "Names", shape: tuple[int | None, ...]) -> "Names":
         """For an array of this `shape`: along an axis with no names, those of `other` if they are as many."""
-        return Names(
-            *(
-                spare if own is None and spare is not None and len(spare) == size else own
-                for own, spare, size in zip(
-                    (self.rows, self.columns), (other.rows, other.columns), shape, strict=True
-                )
-            )
-        )
+
+        def along(own: "pd.Index | None", spare: "pd.Index | None", size: int | None) -> "pd.Index | None":
+            return spare if own is None and spare is not None and len(spare) == size else own
+
+        rows, columns = shape
+        return Names(along(self.rows, other.rows, rows), along(self.columns, other.columns, columns))
 
 
 NO_NAMES = Names()
 
 
-def _only_counts(names: Any) -> bool:
+def _only_counts(names: "pd.Index") -> bool:
     """Whether they are what pandas gives to a table that has no names."""
     return getattr(names, "start", None) == 0 and getattr(names, "step", None) == 1
 
 
-def places(own: Any, wanted: Any, what: str) -> np.ndarray | None:
+def places(own: "pd.Index | None", wanted: "pd.Index | None", what: str) -> np.ndarray | None:
     """Where each of the `wanted` names is among `own`, which may have more. `None` leaves all in place."""
     if own is None or wanted is None or own.equals(wanted):
         return None
@@ -70,14 +72,15 @@ def places(own: Any, wanted: Any, what: str) -> np.ndarray | None:
     return np.flatnonzero(shared)[have[shared].get_indexer(need)]
 
 
-def taken(array: Any, rows: np.ndarray | None, columns: np.ndarray | None) -> Any:
+def taken(array: MatrixLike, rows: np.ndarray | None, columns: np.ndarray | None) -> MatrixLike:
     """These rows and columns of a table or a dense or sparse matrix. `None` is all of them, as they are."""
     if rows is None and columns is None:
         return array
     if scipy.sparse.issparse(array):
         check_indices(array, "A matrix")
         array = scipy.sparse.csr_array(array)
-    for index in [(rows, slice(None)), (slice(None), columns)]:
-        if not any(part is None for part in index):
-            array = getattr(array, "iloc", array)[index]
+    if rows is not None:
+        array = array.iloc[rows, :] if hasattr(array, "iloc") else array[rows, :]
+    if columns is not None:
+        array = array.iloc[:, columns] if hasattr(array, "iloc") else array[:, columns]
     return array

@@ -1,7 +1,8 @@
 """A matrix with the names of its rows and columns, from whatever kind of table users hold."""
 
 import sys
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -9,25 +10,30 @@ import scipy.sparse
 
 from .errors import listed
 from .indices import check_indices
+from .kinds import MatrixLike
 from .names import Names, places, taken
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from anndata import AnnData
 
 
 class NamedGraph(scipy.sparse.csr_array):
     """An adjacency that knows the names of its `nodes`. A matrix that is computed from it does not."""
 
-    nodes: Any = None
+    nodes: "pd.Index | None" = None
 
 
 class Table(NamedTuple):
     """A matrix with its labels, which are `None` if it has none, and `notes` on how it was read."""
 
-    X: Any
-    samples: Any = None
-    features: Any = None
+    X: MatrixLike
+    samples: "pd.Index | None" = None
+    features: "pd.Index | None" = None
     notes: tuple[str, ...] = ()
 
     @classmethod
-    def of(cls, data: Any) -> "Table":
+    def of(cls, data: MatrixLike) -> "Table":
         """From a pandas, Polars or Arrow table, an AnnData, or a bare matrix."""
         if isinstance(data, Table):
             return data
@@ -51,20 +57,20 @@ class Table(NamedTuple):
     def T(self) -> "Table":
         return Table(self.X.T, self.features, self.samples, self.notes)
 
-    def in_order(self, wanted: Names, what: str) -> Any:
+    def in_order(self, wanted: Names, what: str) -> MatrixLike:
         """Its matrix, with the `wanted` rows and columns. An error calls it `what`."""
         rows = places(self.samples, wanted.rows, f"rows of {what}")
         return taken(self.X, rows, places(self.features, wanted.columns, f"columns of {what}"))
 
-    def aligned(self, features: Any, what: str = "features") -> "Table":
+    def aligned(self, features: "pd.Index | None", what: str = "features") -> "Table":
         """With exactly these `features`, in their order. Without names on both sides, as it is."""
-        if (columns := places(self.features, features, what)) is None:
+        if self.features is None or (columns := places(self.features, features, what)) is None:
             return self
         unused = self.features.delete(columns)
         notes = (f"{len(unused)} {what} are not used: {listed(unused)}",) if len(unused) else ()
         return Table(taken(self.X, None, columns), self.samples, features, self.notes + notes)
 
-    def labelling(self, values: Any) -> Any:
+    def labelling(self, values: np.ndarray) -> "pd.DataFrame":
         """A dense array that goes with this table, or broadcasts to it, as a DataFrame."""
         import pandas as pd
 
@@ -72,7 +78,9 @@ class Table(NamedTuple):
         return pd.DataFrame(values, names.rows, names.columns, copy=False)
 
 
-def factors_in_order(W: Any, H: Any, names: Names, what: str = "") -> tuple[Any, Any]:
+def factors_in_order(
+    W: MatrixLike, H: MatrixLike, names: Names, what: str = ""
+) -> tuple[MatrixLike, MatrixLike]:
     """`W` by its samples, and `H` by its features. Either may be `None`."""
     W, H = Table.of(W), Table.of(H)
     both = W.features is not None and H.samples is not None and set(W.features) == set(H.samples)
@@ -82,7 +90,7 @@ def factors_in_order(W: Any, H: Any, names: Names, what: str = "") -> tuple[Any,
     )
 
 
-def _from_columns(data: Any) -> Table:
+def _from_columns(data: MatrixLike) -> Table:
     """A table with no index. Its columns of text and dates label the rows."""
     import narwhals as nw
     import pandas as pd
@@ -98,16 +106,16 @@ def _from_columns(data: Any) -> Table:
     return Table(X, samples, pd.Index(numbers))
 
 
-def is_anndata(data: Any) -> bool:
+def is_anndata(data: object) -> bool:
     return hasattr(type(data), "obs_names") and hasattr(type(data), "layers")
 
 
-def check_layer(layer: str | None, choices: Any) -> None:
+def check_layer(layer: str | None, choices: Collection[str]) -> None:
     if layer not in (None, "X") and layer not in choices:
         raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(['X', *choices])}.")
 
 
-def anndata_table(adata: Any, layer: str | None = None) -> Table:
+def anndata_table(adata: "AnnData", layer: str | None = None) -> Table:
     """Its `"X"`, a layer or its `"raw"`. By default `X`, which must not be negative if another would do."""
     choices = [*(name for name in adata.layers if name), *(["raw"] if adata.raw is not None else [])]
     check_layer(layer, choices)

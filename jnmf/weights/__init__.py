@@ -11,8 +11,8 @@ from .builders import (
     uncertainty,
     variance,
 )
-from .errors import from_errors
-from .holdouts import heldout_error, holdout
+from .errors import agreement, error_scale, from_errors, read_errors, read_graph, reweigh, widths
+from .holdouts import comparable_error, heldout_error, holdout
 
 __all__ = [
     "from_errors",

@@ -1,11 +1,13 @@
 """Weights computed from the data. Each result can be passed as a loss's `weights=`."""
 
 from dataclasses import replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
+from jax import Array
+from jaxtyping import ScalarLike
+from numpy.typing import ArrayLike
 
 from ..data import (
     ShardedMatrix,
@@ -19,7 +21,7 @@ from ..data import (
     non_negative_matrix,
     on_host,
 )
-from ..inputs import EntryError, Table, non_negative, places, scalar, whole_number
+from ..inputs import EntryError, MatrixLike, Table, non_negative, places, scalar, whole_number
 from ..numerics import is_traced
 from ..objectives import W_SIDE, side_of
 from .errors import agreement, read_graph
@@ -30,12 +32,13 @@ DENSITY_FLOOR = 0.01
 
 
 @keeping_names
-def observed(X: Any) -> Any:
+def observed(X: MatrixLike) -> np.ndarray | Array | Weights:
     """Weight one on the known entries: those that are not NaN and, if `X` is sparse, are stored."""
     X = as_matrix(X, "X", sharded=True)
     if isinstance(X, ShardedMatrix):
         known = observed(X.parts)
-        return Weights(entries=replace(X, parts=getattr(known, "entries", known)))
+        parts: MatrixLike = known.entries if isinstance(known, Weights) else known
+        return Weights(entries=replace(X, parts=parts))
     if scipy.sparse.issparse(X):
         X = canonical(X)
         return sparse(scipy.sparse.csr_array((~np.isnan(X.data), X.indices, X.indptr), X.shape))
@@ -46,7 +49,7 @@ def observed(X: Any) -> Any:
 
 
 @keeping_names
-def sparse(entries: Any, background: Any = 0) -> Weights:
+def sparse(entries: MatrixLike, background: ScalarLike = 0) -> Weights:
     """The weights stored in the sparse matrix `entries`, and `background` in all other cells."""
     if not is_sparse(Table.of(entries).X):
         raise ValueError("entries must be a sparse matrix. Dense weights can be passed as they are.")
@@ -56,12 +59,12 @@ def sparse(entries: Any, background: Any = 0) -> Weights:
 
 
 @keeping_names
-def uncertainty(u: Any) -> Any:
+def uncertainty(u: MatrixLike) -> np.ndarray | Array:
     """`1 / u²` for a table `u` of measurement uncertainties. NaN or infinity gives weight zero."""
     u = as_matrix(u, "u")
     if is_sparse(u):
         raise ValueError("u must be dense, since every entry needs an uncertainty.")
-    xp: Any = jnp if is_traced(u) else np
+    xp = jnp if is_traced(u) else np
     if xp is np and np.any(u <= 0):
         index = np.argwhere(u <= 0)[0]
         raise EntryError(
@@ -75,7 +78,7 @@ def uncertainty(u: Any) -> Any:
 
 
 @keeping_names
-def variance(X: Any, per: str = "feature") -> Any:
+def variance(X: MatrixLike, per: str = "feature") -> np.ndarray:
     """`Varᵢ / Σ Var`, `per` `"feature"` or `"sample"`."""
     if per not in ("feature", "sample"):
         raise ValueError(f'per must be "feature" or "sample", not {per!r}.')
@@ -88,7 +91,7 @@ def variance(X: Any, per: str = "feature") -> Any:
 
 
 @keeping_names
-def tfidf(X: Any, background: float = 0.1) -> Any:
+def tfidf(X: MatrixLike, background: float = 0.1) -> np.ndarray | Weights:
     """Each entry's tf-idf, over the mean of those that are not zero, plus `background`.
 
     Without the background, a fit could predict anything for the words that a document lacks.
@@ -106,7 +109,9 @@ def tfidf(X: Any, background: float = 0.1) -> Any:
 
 
 @keeping_names
-def local_variance(X: Any, shape: tuple[int, ...] | None = None, window: int = 3, a: Any = None) -> Any:
+def local_variance(
+    X: MatrixLike, shape: tuple[int, ...] | None = None, window: int = 3, a: ScalarLike | None = None
+) -> np.ndarray:
     """`1 / (1 + a·Var(window))`, which is low on noisy pixels.
 
     Each row of `X` is an image of this `shape`; without one, `X` is a single image. `a` defaults to
@@ -126,7 +131,7 @@ def local_variance(X: Any, shape: tuple[int, ...] | None = None, window: int = 3
 
 
 @keeping_names
-def information_gain(X: Any, labels: Any) -> Any:
+def information_gain(X: MatrixLike, labels: ArrayLike) -> np.ndarray:
     """`IGₜ / Σ IG` per feature: what a feature's being non-zero tells about the samples' `labels`."""
     from scipy.special import entr
 
@@ -148,7 +153,7 @@ def information_gain(X: Any, labels: Any) -> Any:
 
 
 @keeping_names
-def inverse_density(X: Any, neighbours: int = 30, bandwidth: Any = None) -> Any:
+def inverse_density(X: MatrixLike, neighbours: int = 30, bandwidth: ScalarLike | None = None) -> np.ndarray:
     """`1 / (kde(xᵢ) + ε)` per sample, scaled to mean one, so that rare samples count for more.
 
     The density is a Gaussian kernel sum over each sample's nearest `neighbours`. `bandwidth`
@@ -166,7 +171,9 @@ def inverse_density(X: Any, neighbours: int = 30, bandwidth: Any = None) -> Any:
 
 
 @keeping_names
-def neighbourhood(X: Any, adjacency: Any, on: str = "W", sigma: Any = None) -> Any:
+def neighbourhood(
+    X: MatrixLike, adjacency: MatrixLike, on: str = "W", sigma: ScalarLike | None = None
+) -> np.ndarray:
     """Each entry's mean affinity `exp(−d²/σ²)` to the same entry of its neighbours.
 
     `adjacency` joins samples (`on="W"`) or features (`on="H"`), and `d` is the difference in value.
@@ -176,10 +183,8 @@ def neighbourhood(X: Any, adjacency: Any, on: str = "W", sigma: Any = None) -> A
     X, adjacency = on_host(X), adjacency_in_order(adjacency, Table.of(X)[1 + side])
     if scipy.sparse.issparse(X):
         raise ValueError("neighbourhood gives a weight to every entry, so needs a dense X. Pass X.toarray().")
-    graph, sigma = (
-        read_graph(adjacency, X.shape, side),
-        (X.std() or 1) if sigma is None else scalar(sigma, "sigma"),
-    )
+    graph = read_graph(adjacency, X.shape, side)
+    sigma = (X.std() or 1) if sigma is None else scalar(sigma, "sigma")
     support = np.asarray(agreement(graph, X if side == W_SIDE else X.T, sigma, np.inf, 1.0)[1])
     return support if side == W_SIDE else support.T
 

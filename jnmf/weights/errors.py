@@ -1,12 +1,11 @@
 """What a residual says about each entry, and about each pair of neighbours."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array, lax
+from jaxtyping import Float, ScalarLike
 
 from ..data import (
     SparseMatrix,
@@ -19,7 +18,7 @@ from ..data import (
     take,
     tile_cells,
 )
-from ..inputs import Table, scalar
+from ..inputs import MatrixLike, Table, scalar
 from ..numerics import divide, is_traced, tiny
 from ..objectives import NAMES, W_SIDE, side_of
 from .naming import keeping_names
@@ -32,7 +31,7 @@ SIGMA, EPSILON = 2.0, 4.0
 MAX_EMPHASIS = 4.0
 
 
-def error_scale(errors: Array, counted: Any = True) -> Array:
+def error_scale(errors: Array, counted: Array | bool = True) -> Array:
     """`1.4826 · median|E|` over the `counted` errors that are not zero, so it cannot collapse."""
     sizes = jnp.where(counted & (jnp.abs(errors) > 0), jnp.abs(errors), jnp.inf)
     half = (sizes < jnp.inf).sum(dtype=sizes.dtype) / 2
@@ -47,7 +46,7 @@ def error_scale(errors: Array, counted: Any = True) -> Array:
     return NORMAL_SPREAD * lax.fori_loop(0, 16, narrow, (top * 1e-8, top))[1]
 
 
-def read_graph(adjacency: Any, shape: tuple[int, ...], side: int) -> SparseMatrix:
+def read_graph(adjacency: MatrixLike, shape: tuple[int, ...], side: int) -> SparseMatrix:
     if not is_sparse(adjacency):
         if is_traced(adjacency):
             raise ValueError("A traced adjacency must be sparse. Pass it through jnmf.prepare first.")
@@ -64,8 +63,12 @@ def read_graph(adjacency: Any, shape: tuple[int, ...], side: int) -> SparseMatri
 
 @jax.jit
 def agreement(
-    graph: SparseMatrix, E: Array, sigma: Any, epsilon: Any, alone: Any
-) -> tuple[SparseMatrix, Array]:
+    graph: SparseMatrix,
+    E: Float[Array, "nodes entries"],
+    sigma: ScalarLike,
+    epsilon: ScalarLike,
+    alone: float,
+) -> tuple[SparseMatrix, Float[Array, "nodes entries"]]:
     """The error graph over the rows of `E`, and each entry's mean edge, or `alone` if it has none.
 
     Two entries of neighbouring rows are joined by `exp(−d²/σ²)` if their difference `d` is below
@@ -81,13 +84,13 @@ def agreement(
         return support.at[rows].add(joined.sum(axis=1)), joined.mean(axis=2)
 
     rows, values = graph.by_row.rows, graph.values.astype(E.dtype)
-    tiles = tuple(a.reshape(-1, size, *a.shape[1:]) for a in (rows, graph.by_row.columns, values))
+    tiles = tuple(part.reshape(-1, size, *part.shape[1:]) for part in (rows, graph.by_row.columns, values))
     support, edges = lax.scan(jax.checkpoint(add_tile), jnp.zeros_like(E), tiles)
     degree = jnp.zeros(len(E), E.dtype).at[rows].add(values.sum(axis=1))
     return graph.with_values(edges.reshape(count, width)), divide(support, degree[:, None], alone)
 
 
-def read_errors(E: Any) -> Array:
+def read_errors(E: MatrixLike) -> Array:
     E = as_matrix(E, "E")
     if is_sparse(E):
         raise ValueError("The residual E must be dense. For sparse data, use jnmf.error_graph_nmf.")
@@ -96,7 +99,7 @@ def read_errors(E: Any) -> Array:
     return errors
 
 
-def widths(scale: Array, sigma: Any, epsilon: Any) -> tuple[Any, Any]:
+def widths(scale: Array, sigma: ScalarLike | None, epsilon: ScalarLike | None) -> tuple[Array, Array]:
     """σ and ε in the units of the data. They are given, or default, as multiples of `scale`."""
     sigma, epsilon = SIGMA if sigma is None else sigma, EPSILON if epsilon is None else epsilon
     return scalar(sigma, "sigma") * scale, scalar(epsilon, "epsilon") * scale
@@ -111,8 +114,13 @@ def reweigh(scores: Array, mode: str) -> Array:
 
 @keeping_names
 def from_errors(
-    E: Any, mode: str = "robust", adjacency: Any = None, on: str = "W", sigma: Any = None, epsilon: Any = None
-) -> Any:
+    E: MatrixLike,
+    mode: str = "robust",
+    adjacency: MatrixLike | None = None,
+    on: str = "W",
+    sigma: ScalarLike | None = None,
+    epsilon: ScalarLike | None = None,
+) -> Float[Array, "samples features"]:
     """Weights from the residual `E = X − W @ H`, whose scale is `s = 1.4826 · median|E|`.
 
     With the score `z = |E| / s`, `"robust"` gives `1 / (1 + (z/2)²)`, and `"emphasis"` the inverse,

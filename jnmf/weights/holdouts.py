@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array
 
 from ..data import ShardedMatrix, Weights, as_matrix, as_weights, is_sparse, values_of, with_values
 from ..fit import objective_for
-from ..inputs import Table, read_key
+from ..inputs import Factors, KeyLike, MatrixLike, Table, read_key
 from ..numerics import divide, is_traced
 from ..objectives import FROBENIUS, Objective, frobenius
 
@@ -21,7 +21,9 @@ MAX_GROUPS = 10
 SMOOTHINGS = (0.0, 0.001, 0.01, 0.05, 0.2)
 
 
-def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None) -> tuple[Weights, Weights]:
+def holdout(
+    X: MatrixLike, fraction: float = 0.1, key: KeyLike = None, weights: MatrixLike | None = None
+) -> tuple[Weights, Weights]:
     """Split `weights` (all ones by default) into those to fit on and those to test on.
 
     Single entries are hidden, unless `X` is sharded, or sparse with zeros that are real. Then blocks
@@ -30,10 +32,8 @@ def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None)
     if not 0 < fraction < 1:
         raise ValueError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
     table = Table.of(X)
-    X, base = (
-        as_matrix(table, "X", sharded=True),
-        objective_for(table, frobenius(weights)).loss.weights or Weights(),
-    )
+    X = as_matrix(table, "X", sharded=True)
+    base = objective_for(table, frobenius(weights)).loss.weights or Weights()
     base.check(X.shape)
     entries = base.entries
     blocks = is_sparse(X) or isinstance(X, ShardedMatrix) if entries is None else base.background is not None
@@ -45,7 +45,7 @@ def holdout(X: Any, fraction: float = 0.1, key: Any = None, weights: Any = None)
 def _hide_entries(
     base: Weights, shape: tuple[int, int], fraction: float, key: Array
 ) -> tuple[Weights, Weights]:
-    entries: Any = jnp.ones(shape, jnp.float32) if base.entries is None else base.entries
+    entries = jnp.ones(shape, jnp.float32) if base.entries is None else base.entries
     values = values_of(entries)
     hidden = jax.random.uniform(key, values.shape, jnp.float32) < fraction
     train, test = (replace(base, entries=with_values(entries, values * part)) for part in (~hidden, hidden))
@@ -76,18 +76,18 @@ def _hide_blocks(
     return train, test
 
 
-def heldout_error(X: Any, fit: Any, test: Any, objective: Objective = FROBENIUS) -> Array:
+def heldout_error(
+    X: MatrixLike, fit: Factors, test: Weights | MatrixLike, objective: Objective = FROBENIUS
+) -> Array:
     """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts."""
-    return _mean_loss(X, fit.W, fit.H, test, objective)
-
-
-def _mean_loss(X: Any, W: Any, H: Any, test: Any, objective: Objective) -> Array:
     only = Objective((replace(objective.loss, weights=as_weights(test), shrinks=False),))
-    _, total, weight = only.evaluate(X, W, H)
+    _, total, weight = only.evaluate(X, fit.W, fit.H)
     return divide(total, weight, jnp.nan)
 
 
-def comparable_error(X: Any, fit: Any, test: Any, objective: Objective) -> Any:
+def comparable_error(
+    X: MatrixLike, fit: Factors, test: Weights | MatrixLike, objective: Objective
+) -> Array | np.floating:
     """The held-out error by which fits are compared.
 
     Under a divergence, a few hidden counts whose prediction is next to zero would outweigh all the others,
@@ -96,7 +96,7 @@ def comparable_error(X: Any, fit: Any, test: Any, objective: Objective) -> Any:
     """
     if not objective.loss.barrier:
         return heldout_error(X, fit, test, objective)
-    xp: Any = jnp if is_traced((X, fit, test, objective)) else np
+    xp = jnp if is_traced((X, fit, test, objective)) else np
     W, H = xp.asarray(fit.W), xp.asarray(fit.H)
     rows, columns = (W * H.mean(axis=1)[None]).sum(axis=1), (H * W.mean(axis=0)[:, None]).sum(axis=0)
     # One average cell more in each row and column leaves none of them at zero.
@@ -104,4 +104,4 @@ def comparable_error(X: Any, fit: Any, test: Any, objective: Objective) -> Any:
     rows, columns = rows + mean / len(columns), (columns + mean / len(rows)) / xp.where(mean > 0, mean, 1)
     H = xp.concatenate([H, columns[None]])
     mixed = (xp.column_stack([(1 - share) * W, share * rows]) for share in SMOOTHINGS)
-    return xp.stack([_mean_loss(X, W, H, test, objective) for W in mixed]).min()
+    return xp.stack([heldout_error(X, SimpleNamespace(W=W, H=H), test, objective) for W in mixed]).min()

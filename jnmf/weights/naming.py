@@ -3,30 +3,32 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, ParamSpec, TypeVar
 
 import numpy as np
 
 from ..data import Weights
 from ..inputs import Table
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 Arguments = ParamSpec("Arguments")
+Built = TypeVar("Built")
 
 
-def keeping_names(builder: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
+def keeping_names(builder: Callable[Arguments, Built]) -> Callable[Arguments, "Built | pd.DataFrame"]:
     """The result gets the names of the first argument. A dense one then is a DataFrame."""
     first = next(iter(inspect.signature(builder).parameters))
 
     @functools.wraps(builder)
-    def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> Any:
+    def labelled(*arguments: Arguments.args, **options: Arguments.kwargs) -> "Built | pd.DataFrame":
         weights = builder(*arguments, **options)
         table = Table.of(arguments[0] if arguments else options[first])
         if not table.names:
             return weights
-        return (
-            weights.named(table.names)
-            if isinstance(weights, Weights)
-            else table.labelling(np.asarray(weights))
-        )
+        if isinstance(weights, Weights):
+            return weights.named(table.names)
+        return table.labelling(np.asarray(weights))
 
     return labelled
