@@ -1,14 +1,13 @@
 """The `jnmf` command. This file only declares it, so that help does not wait for JAX."""
 
 import codecs
-import importlib
 import io
 import sys
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import click
+from click import Choice, IntRange, Option
 
 
 class Numbers(click.ParamType):
@@ -19,7 +18,7 @@ class Numbers(click.ParamType):
     def __init__(self, whole: bool) -> None:
         self.whole = whole
 
-    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+    def convert(self, value: str, param: click.Parameter | None, ctx: click.Context | None) -> list[float]:
         try:
             if not self.whole:
                 return [float(part) for part in value.split(",")]
@@ -29,120 +28,100 @@ class Numbers(click.ParamType):
             self.fail(f"{value!r} is not like {'2-10 or 2,4,8' if self.whole else '0,0.1,1'}.")
 
 
-def options(*decorators: Any) -> Callable[[Any], Any]:
-    def apply(command: Any) -> Any:
-        for decorator in reversed(decorators):
-            command = decorator(command)
-        return command
-
-    return apply
-
-
 EXISTING = click.Path(exists=True, path_type=Path)
-DATA = options(
-    click.argument("file", type=EXISTING),
-    click.option(
-        "--out",
-        required=True,
-        type=click.Path(file_okay=False, path_type=Path),
-        help="The folder for the results.",
-    ),
-    click.option("--force", is_flag=True, help="Replace earlier results there."),
-    click.option("--transpose", is_flag=True, help="The file's columns are the samples."),
-    click.option("--weights", type=EXISTING, help="A table of weights, laid out like FILE."),
-    click.option("--uncertainty", type=EXISTING, help="A table of uncertainties u, for weights 1/u²."),
-    click.option("--allow-negative", is_flag=True, help="Accept negative measurements."),
-    click.option("--header/--no-header", default=None, help="Whether the first row names the columns."),
-    click.option(
-        "--labels",
+FOLDER = click.Path(file_okay=False, path_type=Path)
+DATA = (
+    click.Argument(["file"], type=EXISTING),
+    Option(["--out"], required=True, type=FOLDER, help="The folder for the results."),
+    Option(["--force"], is_flag=True, help="Replace earlier results there."),
+    Option(["--transpose"], is_flag=True, help="The file's columns are the samples."),
+    Option(["--weights"], type=EXISTING, help="A table of weights, laid out like FILE."),
+    Option(["--uncertainty"], type=EXISTING, help="A table of uncertainties u, for weights 1/u²."),
+    Option(["--allow-negative"], is_flag=True, help="Accept negative measurements."),
+    Option(["--header/--no-header"], default=None, help="Whether the first row names the columns."),
+    Option(
+        ["--labels"],
         metavar="COUNT|NAME",
         multiple=True,
         help="How many of the first columns name the rows, or one such column. Repeat it for more.",
     ),
-    click.option("--drop", metavar="NAME", multiple=True, help="A column to leave out. Repeat it for more."),
-    click.option(
-        "--skip", type=click.IntRange(0), default=0, help="How many of the first lines to leave out."
-    ),
-    click.option(
-        "--skip-line", type=click.IntRange(1), multiple=True, help="A line to leave out. Repeat it for more."
-    ),
-    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark."),
-    click.option("--encoding", default="utf-8-sig", help="Of a text file.  [default: UTF-8]"),
-    click.option("--sheet", help="Of a workbook."),
-    click.option("--layer", help="Of an h5ad file, or 'raw'."),
-    click.option("--genome", help="The one to keep, of a 10x h5 file."),
-    click.option("--gex-only/--no-gex-only", default=True, help="Keep only the genes of 10x output, or all."),
-    click.option(
-        "--feature-type",
+    Option(["--drop"], metavar="NAME", multiple=True, help="A column to leave out. Repeat it for more."),
+    Option(["--skip"], type=IntRange(0), default=0, help="How many of the first lines to leave out."),
+    Option(["--skip-line"], type=IntRange(1), multiple=True, help="A line to leave out. Repeat it for more."),
+    Option(["--decimal"], type=Choice([".", ","]), help="The decimal mark."),
+    Option(["--encoding"], default="utf-8-sig", help="Of a text file.  [default: UTF-8]"),
+    Option(["--sheet"], help="Of a workbook."),
+    Option(["--layer"], help="Of an h5ad file, or 'raw'."),
+    Option(["--genome"], help="The one to keep, of a 10x h5 file."),
+    Option(["--gex-only/--no-gex-only"], default=True, help="Keep only the genes of 10x output, or all."),
+    Option(
+        ["--feature-type", "feature_types"],
         metavar="TYPE",
         multiple=True,
         help="Keep these instead, such as 'Antibody Capture'.",
     ),
-    click.option(
-        "--var-names",
-        type=click.Choice(["gene_symbols", "gene_ids"]),
+    Option(
+        ["--var-names"],
+        type=Choice(["gene_symbols", "gene_ids"]),
         default="gene_symbols",
         help="What names the features of 10x output.",
     ),
-    click.option(
-        "--make-unique/--no-make-unique", default=True, help="Add the gene's id to a symbol that repeats."
+    Option(
+        ["--make-unique/--no-make-unique"], default=True, help="Add the gene's id to a symbol that repeats."
     ),
-    click.option("--prefix", help="What precedes matrix.mtx, in a 10x folder of several samples."),
+    Option(["--prefix"], help="What precedes matrix.mtx, in a 10x folder of several samples."),
 )
 
 
-def model(strength: Any, restarts: int) -> Callable[[Any], Any]:
-    return options(
-        click.option(
-            "--loss",
+def model_options(strength: Numbers | type[float], restarts: int) -> tuple[Option, ...]:
+    return (
+        Option(
+            ["--loss"],
             default="frobenius",
             show_default=True,
             help="frobenius, kl, itakura-saito, huber:DELTA or beta:BETA.",
         ),
-        click.option("--alpha", type=strength, help="α: pushes the components apart."),
-        click.option("--beta", type=strength, help="β: makes the coefficients sparse."),
-        click.option("--lam", type=strength, help="λ: draws neighbouring samples together."),
-        click.option("--neighbours", type=click.IntRange(1), default=5, show_default=True, help="For --lam."),
-        click.option("--restarts", type=click.IntRange(1), default=restarts, show_default=True),
-        click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, show_default=True),
-        click.option("--tol", type=float, help="The stationarity residual to stop at."),
-        click.option("--max-steps", type=click.IntRange(0)),
+        Option(["--alpha"], type=strength, help="α: pushes the components apart."),
+        Option(["--beta"], type=strength, help="β: makes the coefficients sparse."),
+        Option(["--lam"], type=strength, help="λ: draws neighbouring samples together."),
+        Option(["--neighbours"], type=IntRange(1), default=5, show_default=True, help="For --lam."),
+        Option(["--restarts"], type=IntRange(1), default=restarts, show_default=True),
+        Option(["--seed", "key"], type=IntRange(0, 2**31 - 1), default=0, show_default=True),
+        Option(["--tol"], type=float, help="The stationarity residual to stop at."),
+        Option(["--max-steps"], type=IntRange(0)),
     )
 
 
-RANK = click.option("--rank", required=True, type=click.IntRange(1), help="The number of components.")
-RANKS = click.option("--ranks", required=True, type=Numbers(whole=True), help="Such as 2-10 or 2,4,8.")
-HOLDOUT = click.option(
-    "--holdout", default=0.1, show_default=True, help="The fraction of entries to score on."
+MODEL = Option(["--model"], required=True, type=EXISTING, help="A model.jnmf, or its folder.")
+STREAM = Option(["--stream"], is_flag=True, help="Read FILE (npy, h5ad or 10x h5) a block at a time.")
+BLOCK_ROWS = Option(["--block-rows"], type=IntRange(1), help="For --stream.")
+RESAMPLE = Option(["--resample"], type=Choice(["rows", "counts"]))
+RANK = Option(["--rank"], required=True, type=IntRange(1), help="The number of components.")
+RANKS = Option(["--ranks"], required=True, type=Numbers(whole=True), help="Such as 2-10 or 2,4,8.")
+HOLDOUT = Option(["--holdout"], default=0.1, show_default=True, help="The fraction of entries to score on.")
+CHECKPOINT = Option(
+    ["--checkpoint"], type=click.Path(file_okay=False), help="A folder from which a killed run resumes."
 )
-CHECKPOINT = click.option(
-    "--checkpoint", type=click.Path(file_okay=False), help="A folder from which a killed run resumes."
-)
 
 
-def run(name: str, arguments: dict[str, Any]) -> None:
-    try:
-        importlib.import_module("jnmf.cli.commands").run(name, arguments)
-    except (ValueError, OSError, MemoryError, LookupError) as error:
-        raise click.ClickException(" ".join(str(error).split())) from None
+class SpellingGroup(click.Group):
+    """Spells out the signs in its help, which the encoding of redirected output on Windows lacks."""
 
-
-class Command(click.Group):
-    def main(self, *arguments: Any, **options: Any) -> Any:
-        # Redirected output on Windows has an encoding that lacks these signs.
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         plain = {"α": "alpha", "β": "beta", "λ": "lambda", "≈": "~", "²": "^2"}
 
-        def spell(error: Any) -> tuple[str, int]:
+        def spell(error: UnicodeError) -> tuple[str, int]:
+            assert isinstance(error, UnicodeEncodeError)
             sign = error.object[error.start]
             return plain.get(sign, ascii(sign)[1:-1]), error.start + 1
 
         codecs.register_error("jnmf-spell", spell)
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(errors="jnmf-spell")
-        return super().main(*arguments, **options)
+        return super().parse_args(ctx, args)
 
 
-@click.group(cls=Command)
+@click.group(cls=SpellingGroup)
 @click.version_option(package_name="jnmf")
 def main() -> None:
     """Non-negative matrix factorization: FILE ≈ W H, with one row per sample.
@@ -151,49 +130,30 @@ def main() -> None:
     """
 
 
-@main.command()
-@options(
-    RANK,
-    DATA,
-    model(float, 1),
-    click.option("--stream", is_flag=True, help="Read FILE (npy, h5ad or 10x h5) a block at a time."),
-    click.option("--block-rows", type=click.IntRange(1), help="For --stream."),
-    CHECKPOINT,
-)
-def fit(**arguments: Any) -> None:
-    """Factorize FILE."""
-    run("fit", arguments)
+def run(command: str, **arguments: object) -> None:
+    try:
+        from . import commands
+
+        commands.run(command, arguments)
+    except (ValueError, OSError, MemoryError, LookupError) as error:
+        raise click.ClickException(" ".join(str(error).split())) from None
 
 
-@main.command()
-@options(click.option("--model", required=True, type=EXISTING, help="A model.jnmf, or its folder."), DATA)
-def transform(**arguments: Any) -> None:
-    """Find the coefficients of new samples."""
-    run("transform", arguments)
-
-
-@main.command()
-@options(RANKS, DATA, model(Numbers(whole=False), 1), HOLDOUT, CHECKPOINT)
-def sweep(**arguments: Any) -> None:
-    """Try ranks and strengths, and keep the best."""
-    run("sweep", arguments)
-
-
-@main.command()
-@options(RANKS, DATA, model(float, 5), HOLDOUT, CHECKPOINT)
-def rank(**arguments: Any) -> None:
-    """Choose a rank, and factorize FILE at it."""
-    run("rank", arguments)
-
-
-@main.command()
-@options(
-    RANK,
-    DATA,
-    model(float, 50),
-    click.option("--resample", type=click.Choice(["rows", "counts"])),
-    CHECKPOINT,
-)
-def consensus(**arguments: Any) -> None:
-    """Find the components that many runs agree on."""
-    run("consensus", arguments)
+COMMANDS = {
+    "fit": ("Factorize FILE.", [RANK, *DATA, *model_options(float, 1), STREAM, BLOCK_ROWS, CHECKPOINT]),
+    "transform": ("Find the coefficients of new samples.", [MODEL, *DATA]),
+    "sweep": (
+        "Try ranks and strengths, and keep the best.",
+        [RANKS, *DATA, *model_options(Numbers(whole=False), 1), HOLDOUT, CHECKPOINT],
+    ),
+    "rank": (
+        "Choose a rank, and factorize FILE at it.",
+        [RANKS, *DATA, *model_options(float, 5), HOLDOUT, CHECKPOINT],
+    ),
+    "consensus": (
+        "Find the components that many runs agree on.",
+        [RANK, *DATA, *model_options(float, 50), RESAMPLE, CHECKPOINT],
+    ),
+}
+for name, (purpose, parameters) in COMMANDS.items():
+    main.add_command(click.Command(name, help=purpose, params=parameters, callback=partial(run, name)))

@@ -1,7 +1,6 @@
 """The results folder: tables, the model and the report."""
 
 import base64
-import csv
 import html
 import io
 import re
@@ -10,13 +9,15 @@ import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
+from matplotlib.figure import Figure
 
 import jnmf
 
+from ..inputs import HostMatrix
+from ..labelled import Model
 from .inputs import say
 
 NAMES = ("W.csv", "H.csv", "model.jnmf", "report.html", "sweep.csv", "ranks.csv", "stability.csv")
@@ -46,10 +47,11 @@ def check_folder(out: Path, force: bool, inputs: list[Path | None]) -> None:
         )
 
 
-def as_text(label: Any) -> Any:
+def as_text(label: object) -> object:
     """A spreadsheet would run a label that starts like a formula, unless an apostrophe leads."""
-    formula = isinstance(label, str) and re.match(r"\s*[=+\-@]|[\t\r]", label)
-    return f"'{label}" if formula and not re.fullmatch(r"-\d+(\.\d+)?", label) else label
+    if not isinstance(label, str) or re.fullmatch(r"-\d+(\.\d+)?", label):
+        return label
+    return f"'{label}" if re.match(r"\s*[=+\-@]|[\t\r]", label) else label
 
 
 @dataclass
@@ -57,10 +59,10 @@ class Results:
     title: str
     tables: dict[str, pd.DataFrame] = field(default_factory=dict)
     sections: list[str] = field(default_factory=list)
-    model: Any = None
+    model: Model | None = None
 
     def add(
-        self, heading: str, figure: Any, name: str | None = None, table: pd.DataFrame | None = None
+        self, heading: str, figure: Figure | None, name: str | None = None, table: pd.DataFrame | None = None
     ) -> None:
         section = f"<h2>{html.escape(heading)}</h2>\n"
         if figure is not None:
@@ -77,15 +79,12 @@ class Results:
                 self.tables[name] = table.set_index(table.columns[0])
         self.sections.append(section)
 
-    def add_model(self, model: Any, X: Any, settings: dict[str, Any]) -> None:
+    def add_model(self, model: Model, X: HostMatrix | None, settings: dict[str, object]) -> None:
         fit, self.model = model.fit, model
         self.tables |= {"W.csv": model.W, "H.csv": model.H}
         facts = {"rank": len(fit.H), **settings, "status": fit.status.name, "steps": int(fit.steps)}
-        self.add(
-            "Fit",
-            None,
-            table=pd.DataFrame([facts | {"objective": float(fit.value), "loss": float(fit.loss)}]),
-        )
+        facts |= {"objective": float(fit.value), "loss": float(fit.loss)}
+        self.add("Fit", None, table=pd.DataFrame([facts]))
         self.sections.insert(0, self.sections.pop())
         shown = SimpleNamespace(H=fit.H[:SHOWN_COMPONENTS])
         more = f" (the first {SHOWN_COMPONENTS})" if len(fit.H) > SHOWN_COMPONENTS else ""
@@ -104,18 +103,14 @@ class Results:
             draft = Path(scratch, "results")
             draft.mkdir()
             for name, table in self.tables.items():
-                safe = table.rename(index=as_text, columns=as_text).rename_axis(
-                    index=as_text(table.index.name)
-                )
-                safe.to_csv(draft / name, quoting=csv.QUOTE_MINIMAL)
+                safe = table.rename(index=as_text, columns=as_text)
+                safe.rename_axis(index=as_text(table.index.name)).to_csv(draft / name)
             if self.model is not None:
                 jnmf.save(draft / "model.jnmf", self.model)
                 title = html.escape(self.title)
                 head = f'<!doctype html>\n<html lang="en"><meta charset="utf-8"><style>{STYLE}</style>'
-                (draft / "report.html").write_text(
-                    "\n".join([head, f"<title>{title}</title><h1>{title}</h1>", *self.sections, "</html>\n"]),
-                    "utf-8",
-                )
+                page = [head, f"<title>{title}</title><h1>{title}</h1>", *self.sections, "</html>\n"]
+                (draft / "report.html").write_text("\n".join(page), "utf-8")
             written = [name for name in NAMES if (draft / name).exists()]
             check_folder(out, force, [])
             if not out.exists():
