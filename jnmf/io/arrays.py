@@ -6,14 +6,14 @@ import math
 import re
 import zipfile
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 import pandas as pd
 import scipy.io
 import scipy.sparse
 
-from ..inputs import Table, check_indices, listed
+from ..inputs import HostMatrix, Table, check_indices, listed
 from .errors import DamagedFileError, ReadError
 from .limits import check_bytes, check_sparse_size
 
@@ -21,8 +21,8 @@ from .limits import check_bytes, check_sparse_size
 ENTRY_CHARACTERS = b"0123456789.+-eE \t\r\nnNaAiIfFtTyY"
 
 
-def opened(path: Path, mode: str, **options: Any) -> Any:
-    return (gzip.open if path.suffix.lower() == ".gz" else open)(path, mode, **options)
+def opened(path: Path) -> IO[bytes] | gzip.GzipFile:
+    return gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
 def _declared_bytes(file: IO[bytes], length: int) -> int:
@@ -44,7 +44,7 @@ def read_npy(path: Path, stream: bool) -> Table:
     return Table(np.load(path, mmap_mode="r" if stream else None))
 
 
-def check_archive(source: Any) -> None:
+def check_archive(source: Path | IO[bytes]) -> None:
     """Refuse an npz file whose arrays are not the size they declare, or would not fit in memory."""
     with zipfile.ZipFile(source) as archive:
         check_bytes(sum(member.file_size for member in archive.infolist()), "its arrays")
@@ -72,7 +72,7 @@ def read_npz(path: Path) -> Table:
         return Table(X, samples, features)
 
 
-def _from_parts(parts: tuple[np.ndarray, ...], shape: tuple[int, int]) -> Any:
+def _from_parts(parts: tuple[np.ndarray, ...], shape: tuple[int, int]) -> HostMatrix:
     """Only the length of `indptr` tells CSR from CSC."""
     check_sparse_size(shape, len(parts[0]))
     by_rows = len(parts[2]) == shape[0] + 1
@@ -86,8 +86,8 @@ def _from_parts(parts: tuple[np.ndarray, ...], shape: tuple[int, int]) -> Any:
     return X
 
 
-def read_matrix_market(path: Path) -> Any:
-    with opened(path, "rb") as file:
+def read_matrix_market(path: Path) -> HostMatrix:
+    with opened(path) as file:
         banner, content = file.readline(), file.read()
     # SciPy reads a number up to the first character that it does not expect, so that 1.7 among
     # integers and 1,7 among reals would both be 1.

@@ -1,12 +1,25 @@
 """What the table reader needs of a text file or a sheet."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from .errors import CellError
 from .numbers import Cell
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Body:
+    """The rows of a table: each cell's value or NaN, which cells are words, and a column as it is written."""
+
+    values: np.ndarray
+    words: np.ndarray
+    column: Callable[[int], Sequence[Cell]]
 
 
 class Cells(abc.ABC):
@@ -22,21 +35,17 @@ class Cells(abc.ABC):
         """Text is stripped of spaces, and an empty cell is `""`."""
 
     @abc.abstractmethod
-    def column(self, lines: list[int], place: int) -> Sequence[Cell]:
-        """The cells at this place, from 0, on these lines."""
-
-    @abc.abstractmethod
     def decimal_mark(self, lines: list[int]) -> str:
         """The mark that the numbers on these lines show."""
 
     @abc.abstractmethod
-    def numbers(self, lines: list[int], width: int, decimal: str) -> tuple[np.ndarray, np.ndarray]:
-        """The value of each cell on these lines, or NaN; and which cells are words."""
+    def body(self, lines: list[int], width: int, decimal: str) -> Body:
+        """What these lines hold."""
 
     def cell_name(self, line: int, place: int) -> str:
         return f"line {line}"
 
 
-def spread(count: int, most: int) -> np.ndarray:
-    """Up to `most` places, evenly from the first of `count` to the last."""
-    return np.linspace(0, count - 1, min(count, most)).round().astype(int)
+def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
+    """Up to `most` of the `items`, evenly from the first to the last."""
+    return [items[i] for i in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]

@@ -1,13 +1,14 @@
 """Text files of separated values. NumPy or pandas parses them, and only what is left is read as text."""
 
+import functools
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from .cells import Cells, spread
+from .cells import Body, Cells, evenly_spaced
 from .errors import DamagedFileError, ReadError, decoding
 from .lines import DELIMITERS, SAMPLED_LINES, find_delimiter, join_quoted, split, wrong_width
 from .numbers import MISSING, Cell, decimal_mark, has_numbers, number, parse
@@ -36,23 +37,17 @@ class DelimitedCells(Cells):
         rows = {line: [*map(str.strip, split(text, delimiter))] for line, text in maybe_rows.items()}
         rows = {line: row[1:] for line, row in rows.items() if len(row) == width}
         if any(map(has_numbers, rows.values())):
-            texts |= {n: hashed.pop(n) for n, row in rows.items() if n > top or has_numbers(row)}
+            texts |= {line: hashed.pop(line) for line, row in rows.items() if line > top or has_numbers(row)}
         self.comments = {line: text.strip() for line, text in hashed.items()}
         join_quoted(texts, delimiter)
         if delimiter == " ":
             texts, delimiter = {line: "\t".join(split(t, " ")) + "\n" for line, t in texts.items()}, "\t"
         self.texts, self.delimiter, self.lines = texts, delimiter, sorted(texts)
-        self._read_columns: tuple[list[int], dict[int, Sequence[Cell]]] = ([], {})
 
     def row(self, line: int) -> list[Cell]:
         return [cell.strip() for cell in split(self.texts[line], self.delimiter)]
 
-    def column(self, lines: list[int], place: int) -> Sequence[Cell]:
-        if lines == self._read_columns[0] and place in self._read_columns[1]:
-            return self._read_columns[1][place]
-        return self._columns(lines, [place])[place]
-
-    def _columns(self, lines: list[int], places: list[int]) -> dict[int, Sequence[Cell]]:
+    def _columns(self, lines: list[int], places: list[int]) -> dict[int, list[str]]:
         limit = max(places, default=0) + 1
         rows = (split(self.texts[line], self.delimiter, limit) for line in (lines if places else ()))
         cells = [row[place].strip() for row in rows for place in places]
@@ -69,12 +64,12 @@ class DelimitedCells(Cells):
         marked = [line for line in lines if has_mark(self.texts[line])]
         if not marked:
             return "."
-        sample = sorted({*lines[:OPENING_LINES], *(marked[i] for i in spread(len(marked), SAMPLED_LINES))})
+        sample = sorted({*lines[:OPENING_LINES], *evenly_spaced(marked, SAMPLED_LINES)})
         return decimal_mark(((line, self.row(line)) for line in sample), semicolons=self.delimiter == ";")
 
-    def numbers(self, lines: list[int], width: int, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    def body(self, lines: list[int], width: int, decimal: str) -> Body:
         if not lines:
-            return np.empty((0, width)), np.empty((0, width), bool)
+            return Body(np.empty((0, width)), np.empty((0, width), bool), lambda _: [])
         texts, shape = [self.texts[line] for line in lines], (len(lines), width)
         ends = zip(self.row(lines[0]), self.row(lines[-1]), strict=False)
         worded = [j for j, (a, b) in enumerate(ends) if a == b == "" or number(a, decimal) is None]
@@ -89,15 +84,15 @@ class DelimitedCells(Cells):
             parsed = self._by_numpy(map(self._gaps_as_nan, texts), shape, worded)
             values, places = (parsed[0], worded) if parsed else self._by_pandas(lines, texts, width)
             unparsed = self._columns(lines, places)
-        self._read_columns = lines, unparsed
         words = np.zeros(values.shape, bool)
         for place, cells in unparsed.items():
             values[:, place], words[:, place] = parse(cells, decimal)
-        return values, words
+        column = functools.cache(lambda place: unparsed.get(place) or self._columns(lines, [place])[place])
+        return Body(values, words, column)
 
     def _by_numpy(
         self, texts: Iterable[str], shape: tuple[int, int], worded: list[int]
-    ) -> tuple[np.ndarray, dict[int, Sequence[Cell]]] | None:
+    ) -> tuple[np.ndarray, dict[int, list[str]]] | None:
         """NumPy takes only plain numbers, but keeps every digit in half the time that pandas 2 needs to."""
         kept: dict[int, list[str]] = {place: [] for place in worded}
         try:
@@ -111,7 +106,7 @@ class DelimitedCells(Cells):
             )
         except ValueError:
             return None
-        columns: dict[int, Sequence[Cell]] = {place: [*map(str.strip, kept[place])] for place in kept}
+        columns = {place: [*map(str.strip, kept[place])] for place in kept}
         return (values, columns) if values.shape == shape else None
 
     def _gaps_as_nan(self, text: str) -> str:

@@ -5,7 +5,8 @@ import math
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import numpy as np
 import scipy.sparse
@@ -14,19 +15,22 @@ from ..inputs import Table, anndata_table, check_indices, check_layer, check_poi
 from .errors import DamagedFileError, ReadError, decoding, naming
 from .limits import check_bytes, check_sparse_size
 
+if TYPE_CHECKING:
+    import h5py
 
-def extra(module: str) -> Any:
+
+def import_extra(module: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ImportError:
         raise ReadError(f"reading it needs {module}. Install jnmf with its extra [anndata].") from None
 
 
-def check_datasets(group: Any, what: str) -> None:
+def check_datasets(group: "h5py.Group | h5py.Dataset", what: str) -> None:
     """An HDF5 file of a few bytes can declare arrays of any size."""
     sizes = []
 
-    def measure(_: str, item: Any) -> None:
+    def measure(_: str, item: "h5py.Group | h5py.Dataset") -> None:
         if hasattr(item, "dtype"):
             sizes.append(math.prod(item.shape or ()) * item.dtype.itemsize)
         elif "indptr" in item and "shape" in item.attrs:
@@ -43,7 +47,7 @@ def check_datasets(group: Any, what: str) -> None:
 class CompressedRows:
     """A CSR matrix in an HDF5 group, or only some `columns` of it."""
 
-    group: Any
+    group: "h5py.Group"
     stored_shape: tuple[int, int]
     columns: np.ndarray | None = None
 
@@ -73,15 +77,15 @@ class CompressedRows:
 
 def read_h5ad(path: Path, layer: str | None) -> Table:
     with decoding(), warnings.catch_warnings(action="ignore", category=FutureWarning):  # about old files
-        with extra("h5py").File(path) as file:
+        with import_extra("h5py").File(path) as file:
             check_datasets(file, "its arrays")
-        adata = extra("anndata").read_h5ad(path)
+        adata = import_extra("anndata").read_h5ad(path)
     return anndata_table(adata, layer)
 
 
 def h5ad_on_disk(path: Path, layer: str | None) -> Table:
     """AnnData's own backed mode would load every layer."""
-    h5py, anndata = extra("h5py"), extra("anndata")
+    h5py, anndata = import_extra("h5py"), import_extra("anndata")
     with decoding():
         file = h5py.File(path)
         if not isinstance(file["obs"], h5py.Group):

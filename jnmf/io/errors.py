@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..inputs import SparseIndexError
 
@@ -31,7 +30,9 @@ class AmbiguousFileError(ReadError):
 class ChoiceError(ReadError):
     """The argument named `option` has a `value` that is not among the file's `choices`."""
 
-    def __init__(self, reason: str, option: str = "", value: Any = None, choices: Sequence[str] = ()) -> None:
+    def __init__(
+        self, reason: str, option: str = "", value: object = None, choices: Sequence[str] = ()
+    ) -> None:
         super().__init__(reason)
         self.option, self.value, self.choices = option, value, tuple(choices)
 
@@ -56,9 +57,11 @@ class FileTooLargeError(ReadError):
         self.size, self.limit = size, limit
 
 
-def spelled(option: str, value: Any) -> str:
-    """An argument as it is written in Python and in the command."""
-    return f"{option}={value!r} (--{option.replace('_', '-')} {value!r})"
+def spelled(option: str, value: object) -> str:
+    """An argument as it is written in Python and in the command, where a list repeats the flag."""
+    flag = "skip-line" if option == "skip" and isinstance(value, list) else option.replace("_", "-")
+    flags = (f"--{flag} {item!r}" for item in (value if isinstance(value, list) else [value]))
+    return f"{option}={value!r} ({' '.join(flags)})"
 
 
 @contextlib.contextmanager

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .cells import spread
-from .margins import form
+from .margins import label_pattern
 
 # A row or column is compared with this much of the rest.
 SAMPLED_ROWS, SAMPLED_COLUMNS = 500, 100
@@ -32,10 +31,6 @@ class Finding(NamedTuple):
 
     reason: str
     sure: bool = False
-
-
-def sampled(values: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return values[np.ix_(spread(len(values), SAMPLED_ROWS), columns[spread(len(columns), SAMPLED_COLUMNS)])]
 
 
 def is_whole(values: np.ndarray, axis: int | None = None) -> np.ndarray:
@@ -98,8 +93,8 @@ def header_finding(
         return Finding("its first cell is empty", sure=complete and (bool(labels) or in_order))
     if corner and labels and ID.fullmatch(corner):
         return Finding(f"it starts with {corner!r}", sure=True)
-    like_labels = corner is not None and form(corner) in map(form, labels)
-    if corner is None or (like_labels and "0" in form(corner)):  # as s1 is like s2
+    like_labels = corner is not None and label_pattern(corner) in map(label_pattern, labels)
+    if corner is None or (like_labels and "0" in label_pattern(corner)):  # as s1 is like s2
         return Finding(found[0]) if found else None
     if found:
         return Finding(found[0], sure=len(found) + (not like_labels) > 1)

@@ -1,12 +1,12 @@
 """Which reader takes which file."""
 
 import numbers
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from ..data import as_matrix, as_source
-from ..inputs import Table
+from ..inputs import PathLike, Table
 from . import tenx
 from .arrays import read_matrix_market, read_npy, read_npz
 from .delimited import DelimitedCells
@@ -21,7 +21,7 @@ KINDS = "CSV, TSV or GCT (also gzipped), xlsx, npy, npz, mtx, h5ad, a 10x h5 fil
 
 
 def read(
-    path: Any,
+    path: PathLike,
     *,
     header: bool | None = None,
     labels: int | str | Sequence[str] | None = None,
@@ -119,40 +119,38 @@ def _array(path: Path, kind: str, stream: bool) -> Table:
     raise ReadError(f"this is not a kind of file that jnmf reads: {KINDS}.")
 
 
-def _is_count(value: Any) -> bool:
-    return not isinstance(value, str) and not hasattr(value, "__len__")
+def _names(names: object) -> tuple[str, ...]:
+    if isinstance(names, Collection) and not isinstance(names, str):
+        return tuple(map(str, names))
+    return () if names is None else (str(names),)
 
 
-def _names(names: Any) -> tuple[str, ...]:
-    if names is None:
-        return ()
-    return tuple(map(str, [names] if isinstance(names, str) or _is_count(names) else names))
+def _labels(labels: object) -> int | tuple[str, ...] | None:
+    if isinstance(labels, Collection):
+        return _names(labels)
+    return None if labels is None else _count("labels", labels)
 
 
-def _labels(labels: Any) -> int | tuple[str, ...] | None:
-    if labels is None:
-        return None
-    return _count("labels", labels) if _is_count(labels) else _names(labels)
+def _skipped(skip: object) -> Container[int]:
+    if isinstance(skip, Collection):
+        return {_count("skip", line) for line in skip}
+    return range(_count("skip", skip or 0) + 1)
 
 
-def _skipped(skip: Any) -> Container[int]:
-    return range(_count("skip", skip or 0) + 1) if _is_count(skip) else {_count("skip", n) for n in skip}
-
-
-def _count(option: str, value: Any) -> int:
+def _count(option: str, value: object) -> int:
     if not isinstance(value, numbers.Integral) or value < 0:
         raise ChoiceError(f"{option} takes whole numbers from 0, not {value!r}.", option, value)
     return int(value)
 
 
-def _check_choice(option: str, value: Any, choices: tuple[Any, ...]) -> None:
+def _check_choice(option: str, value: object, choices: tuple[str | None, ...]) -> None:
     if value not in choices:
         given = [choice for choice in choices if choice]
         reason = f"{option} must be {' or '.join(map(repr, given))}, not {value!r}."
         raise ChoiceError(reason, option, value, given)
 
 
-def _refuse_unused(kind: str, **options: Any) -> None:
+def _refuse_unused(kind: str, **options: object) -> None:
     for option, value in options.items():
         if value:
             raise ChoiceError(f"{option} applies only to {kind}.", option, value)

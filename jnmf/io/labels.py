@@ -1,14 +1,13 @@
 """Finding which row names a table's columns, and which columns name its rows."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..inputs import listed
 from . import evidence
-from .cells import spread
+from .cells import Body, evenly_spaced
 from .errors import AmbiguousFileError, ReadError, spelled
 from .evidence import Finding
 from .numbers import Cell, as_label, is_name, is_word, parse
@@ -18,21 +17,12 @@ TOTAL = re.compile(r"\s*((grand )?totals?:?|sum)\s*", re.IGNORECASE)
 LONG_SERIES = 8
 
 
-@dataclass
-class Body:
-    """The rows of a table: each cell's value or NaN, which cells are words, and a column as it is written."""
-
-    values: np.ndarray
-    words: np.ndarray
-    column: Callable[[int], Sequence[Cell]]
-
-
 def has_header(first: list[Cell], below: Body, decimal: str, label_count: int, notes: list[str]) -> bool:
     """Whether the row `first` names the columns of the rows `below` it."""
     top, words = parse(first, decimal)
     if not len(below.values):
         return bool(words.any())
-    rows = spread(len(below.values), evidence.SAMPLED_ROWS)
+    rows = evenly_spaced(range(len(below.values)), evidence.SAMPLED_ROWS)
     values, worded = below.values[rows], below.words[rows].sum(axis=0)
     numeric = (worded <= np.isfinite(values).sum(axis=0) / 2) & (np.arange(len(first)) >= label_count)
     used = [j for j in np.flatnonzero(numeric) if first[j] != "" or np.isfinite(values[:, j]).any()]
@@ -73,14 +63,15 @@ def label_columns(names: list[str], written: list[str] | None, places: list[int]
         return found
     headings = [written[j] if written else "" for j in numeric]
     series, odd = evidence.odd_headings(headings)
-    sample = body.values[spread(len(body.values), evidence.SAMPLED_ROWS)]
+    sample = body.values[evenly_spaced(range(len(body.values)), evidence.SAMPLED_ROWS)]
     years = evidence.year_columns(sample[:, numeric]) & ~series & (bool(written) and len(sample) > 1)
 
     def finding_at(i: int, leading: bool) -> Finding | None:
         """`leading` says that only labels come before this column."""
         place = int(numeric[i])
         opens_table = bool(written) and place == places[0]
-        others = evidence.sampled(body.values, np.setdiff1d(numeric, [place, *found]))
+        rest = np.setdiff1d(numeric, [place, *found]).tolist()
+        others = sample.take(evenly_spaced(rest, evidence.SAMPLED_COLUMNS), axis=1)
         finding = _declared(headings, body, place) if opens_table else None
         if others.size and (leading or (written and i == len(numeric) - 1 and not series[i])):
             finding = finding or evidence.order_finding(body.values[:, place], others)
@@ -123,10 +114,8 @@ def _declared(headings: list[str], body: Body, place: int) -> Finding | None:
 
 def _question(names: list[str], place: int, found: list[int], reason: str) -> ReadError:
     def labels(places: list[int]) -> str:
-        if places == list(range(len(places))):
-            return spelled("labels", len(places))
-        flags = " ".join(f"--labels {names[j]!r}" for j in places)
-        return f"labels={[names[j] for j in places]} ({flags})"
+        leading = places == list(range(len(places)))
+        return spelled("labels", len(places) if leading else [names[j] for j in places])
 
     return AmbiguousFileError(
         f"{names[place]!r} could be a feature or could label the rows: {reason}. If it is a label, pass "

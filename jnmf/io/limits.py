@@ -1,6 +1,6 @@
 """The sizes past which a file is refused, before anything is allocated for it."""
 
-from typing import Any
+from collections.abc import Iterable
 
 from ..data import host_memory
 from .errors import FileTooLargeError
@@ -22,7 +22,7 @@ def check_bytes(size: int, what: str) -> None:
         )
 
 
-def check_sparse_size(shape: Any, entries: int) -> None:
+def check_sparse_size(shape: Iterable[int], entries: int) -> None:
     rows, columns = map(int, shape)
     what = f"its matrix of {rows:,} x {columns:,} with {entries:,} entries"
     if max(rows, columns) > SPARSE_SIDE:

@@ -1,6 +1,7 @@
 """A text file's lines, and how they split into cells."""
 
 import csv
+import io
 import re
 from collections import Counter
 from pathlib import Path
@@ -8,8 +9,8 @@ from pathlib import Path
 import numpy as np
 
 from .arrays import opened
-from .cells import spread
-from .errors import DamagedFileError, ReadError, decoding
+from .cells import evenly_spaced
+from .errors import DamagedFileError, ReadError, decoding, spelled
 from .numbers import is_word
 
 # In order of precedence, since commas also occur inside numbers and labels.
@@ -27,7 +28,7 @@ def read_lines(path: Path, encoding: str) -> dict[int, str]:
         f"it is not {encoding} text. Save it as UTF-8, or give its encoding, such as cp1252 or utf-16, "
         "with encoding= (--encoding)."
     )
-    with decoding(), opened(path, "rt", encoding=encoding) as file:
+    with decoding(), io.TextIOWrapper(opened(path), encoding) as file:
         try:
             lines = dict(enumerate(file, 1))
         except UnicodeError:
@@ -66,7 +67,7 @@ def _has_spaced_numbers(text: str) -> bool:
 def find_delimiter(texts: list[str]) -> tuple[str, int]:
     """The one that splits the most lines evenly, and the number of cells that it gives."""
     most = int(np.clip(SAMPLED_CHARACTERS // len(texts[len(texts) // 2]), 5, SAMPLED_LINES))
-    sample = [texts[i] for i in spread(len(texts), most)]
+    sample = evenly_spaced(texts, most)
 
     def even_lines(delimiter: str) -> tuple[int, int]:
         widths = Counter(len(split(text, delimiter)) for text in sample)
@@ -100,7 +101,5 @@ def join_quoted(texts: dict[int, str], delimiter: str) -> None:
 
 
 def wrong_width(line: int, cells: int, width: int) -> ReadError:
-    return ReadError(
-        f"line {line} has {cells} cells, but others have {width}. Correct it, or leave it out with "
-        f"skip=[{line}] (--skip-line {line})."
-    )
+    advice = f"Correct it, or leave it out with {spelled('skip', [line])}."
+    return ReadError(f"line {line} has {cells} cells, but others have {width}. {advice}")

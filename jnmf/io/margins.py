@@ -4,14 +4,14 @@ import itertools
 import re
 from collections import Counter
 
-from .cells import Cells, spread
+from .cells import Cells, evenly_spaced
 from .numbers import Cell, as_label, has_numbers, is_name, is_word
 
 # A table's usual row is judged from this many, or from fewer if they are wide.
 SAMPLED_ROWS, SAMPLED_CELLS = 50, 20_000
 
 
-def form(text: str) -> str:
+def label_pattern(text: str) -> str:
     """What labels of one kind share: `s12` and `p3` are both `a0`, and `TP53` is `A0`."""
     return re.sub(r"\d+", "0", re.sub(r"[A-Z]+", "A", re.sub(r"[^\W\dA-Z_]+", "a", text)))
 
@@ -28,7 +28,7 @@ def table_lines(cells: Cells, notes: list[str]) -> tuple[list[int], int]:
     """The lines of the header and the rows, and how many cells a row has."""
     lines = cells.lines
     most = min(max(SAMPLED_CELLS // len(cells.row(lines[len(lines) // 2])), 5), SAMPLED_ROWS)
-    sample = [cells.row(lines[i]) for i in spread(len(lines), most)]
+    sample = [cells.row(line) for line in evenly_spaced(lines, most)]
     fullest = max(len(_filled(row)) for row in sample)
     rows = [row for row in sample if has_numbers(row)] or sample
     width = max((count, width) for width, count in Counter(map(len, rows)).items())[1]
@@ -82,7 +82,7 @@ def _footnotes(cells: Cells, start: int, width: int, rows: list[list[Cell]]) -> 
 def _could_be_label(text: str, labels: list[str], as_wide: bool) -> bool:
     if not labels or not any(map(str.isalnum, text)):
         return False
-    if form(text) in map(form, labels):
+    if label_pattern(text) in map(label_pattern, labels):
         return True
     extra_words = len(text.split()) - max(len(label.split()) for label in labels)
     annotated = re.search(r"^[#*(]|: |\.$", text)

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -11,8 +11,11 @@ import scipy.sparse
 
 from ..inputs import Table, listed
 from .arrays import read_matrix_market
-from .disk import CompressedRows, check_datasets, extra
+from .disk import CompressedRows, check_datasets, import_extra
 from .errors import AmbiguousFileError, ChoiceError, DamagedFileError, ReadError, decoding, naming, spelled
+
+if TYPE_CHECKING:
+    import h5py
 
 GENES = "Gene Expression"
 
@@ -69,16 +72,15 @@ def read_folder(folder: Path, choices: Choices) -> Table:
 
 def read_h5(path: Path, choices: Choices, stream: bool) -> Table:
     with decoding():
-        file = extra("h5py").File(path)
-        try:
+        file = import_extra("h5py").File(path)
+        if stream:
+            return _on_disk(file, choices)
+        with file:
             table = _on_disk(file, choices)
-            return table if stream else table._replace(X=table.X[:])
-        finally:
-            if not stream:
-                file.close()
+            return table._replace(X=table.X[:])
 
 
-def _on_disk(file: Any, choices: Choices) -> Table:
+def _on_disk(file: "h5py.File", choices: Choices) -> Table:
     groups = [name for name, item in file.items() if hasattr(item, "keys") and "barcodes" in item]
     if not groups:
         raise ReadError(f"it holds no 10x matrix, only {listed(file) or 'an empty root'}.")
@@ -119,7 +121,7 @@ def _choose(option: str, value: str | None, present: list[str]) -> str:
 
 
 def _labelled(
-    shape: tuple[int, ...], barcodes: Any, features: pd.DataFrame, choices: Choices
+    shape: tuple[int, ...], barcodes: np.ndarray | pd.Series, features: pd.DataFrame, choices: Choices
 ) -> tuple[np.ndarray | None, Table]:
     """The columns that are chosen, or `None` for all; and a table that lacks only its matrix."""
     if shape != (len(barcodes), len(features)):
@@ -140,9 +142,9 @@ def _labelled(
 
 
 def _of_chosen_types(features: pd.DataFrame, choices: Choices, notes: list[str]) -> np.ndarray:
-    types = features.get("type", pd.Series(GENES, features.index))
-    if not types.str.contains("[A-Za-z]").all():  # a list of peaks has positions in that column
-        types = pd.Series(GENES, features.index)
+    # A list of peaks has positions in that column.
+    has_types = "type" in features and features["type"].str.contains("[A-Za-z]").all()
+    types = features["type"] if has_types else pd.Series(GENES, features.index)
     present = list(dict.fromkeys(types))
     wanted = [_choose("feature_types", name, present) for name in choices.feature_types]
     wanted = wanted or ([GENES] if choices.gex_only and GENES in present else present)

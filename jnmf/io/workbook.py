@@ -5,17 +5,17 @@ import math
 import re
 import warnings
 import zipfile
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import openpyxl
-from openpyxl.cell.read_only import EMPTY_CELL
+from openpyxl.cell.read_only import EMPTY_CELL, ReadOnlyCell
 from openpyxl.utils import get_column_letter
+from openpyxl.worksheet.worksheet import Worksheet
 
 from ..inputs import listed
-from .cells import Cells
+from .cells import Body, Cells
 from .errors import AmbiguousFileError, CellError, ChoiceError, FileTooLargeError, ReadError, decoding
 from .limits import SHEET_CELLS, check_bytes
 from .numbers import MARKED, MISSING, Cell, decimal_mark, parse
@@ -25,14 +25,14 @@ LAST_ROW = 2**20
 
 
 @contextlib.contextmanager
-def _sheets(path: Path, results: bool) -> Iterator[dict[str, Any]]:
+def _sheets(path: Path, results: bool) -> Iterator[dict[str, Worksheet]]:
     """openpyxl shows either a cell's formula or its stored result."""
     with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # on styles
         book = openpyxl.load_workbook(file, read_only=True, data_only=results, keep_links=False)
         yield {sheet.title: sheet for sheet in book.worksheets}
 
 
-def _stored_cells(sheet: Any) -> Iterator[Any]:
+def _stored_cells(sheet: Worksheet) -> Iterator[ReadOnlyCell]:
     sheet.reset_dimensions()  # the declared size may be wrong, and every row would be padded to it
     for line, row in enumerate(sheet.iter_rows(), 1):
         if line > LAST_ROW:
@@ -41,7 +41,7 @@ def _stored_cells(sheet: Any) -> Iterator[Any]:
             yield from (cell for cell in row if cell is not EMPTY_CELL)
 
 
-def _choose(sheets: dict[str, Any], name: str | None) -> str:
+def _choose(sheets: dict[str, Worksheet], name: str | None) -> str:
     filled = [key for key in sheets if any(cell.value is not None for cell in _stored_cells(sheets[key]))]
     if not filled:
         raise ReadError("it is empty.")
@@ -51,7 +51,7 @@ def _choose(sheets: dict[str, Any], name: str | None) -> str:
     raise AmbiguousFileError(reason, "sheet") if name is None else ChoiceError(reason, "sheet", name, filled)
 
 
-def _filled_cells(sheet: Any) -> Iterator[Any]:
+def _filled_cells(sheet: Worksheet) -> Iterator[ReadOnlyCell]:
     width = 0
     for cell in _stored_cells(sheet):
         if cell.value is not None:
@@ -75,10 +75,8 @@ class SheetCells(Cells):
         with decoding():
             with zipfile.ZipFile(path) as archive:
                 check_bytes(sum(member.file_size for member in archive.infolist()), "its sheets")
-                books = [name for name in archive.namelist() if name.endswith("workbook.xml")]
-                never_calculated = any(
-                    re.search(rb'fullCalcOnLoad="(1|true)"', archive.read(b)) for b in books
-                )
+                books = [archive.read(name) for name in archive.namelist() if name.endswith("workbook.xml")]
+            never_calculated = any(re.search(rb'fullCalcOnLoad="(1|true)"', book) for book in books)
             with _sheets(path, results=False) as sheets:
                 sheet = _choose(sheets, sheet)
                 for cell in _filled_cells(sheets[sheet]):
@@ -95,14 +93,14 @@ class SheetCells(Cells):
         self.blank = [line for line in range(1, last) if line not in self.rows and line not in skipped]
         self.width = max((max(self.rows[line]) + 1 for line in self.lines), default=0)
 
-    def _add(self, cell: Any) -> None:
+    def _add(self, cell: ReadOnlyCell) -> None:
         value = cell.value
         if cell.data_type == "e" and value not in MISSING:
             self._add_fault(cell, value, f"holds the error {value}. Correct it, or leave it empty")
         elif (value := value if cell.data_type == "n" else str(value).strip()) != "":
             self.rows.setdefault(cell.row, {})[cell.column - 1] = value
 
-    def _add_results(self, results: list[Any], never_calculated: bool) -> None:
+    def _add_results(self, results: list[ReadOnlyCell], never_calculated: bool) -> None:
         # A program that writes formulas stores either no result or 0, and asks for a calculation.
         placeholders = never_calculated and all(cell.value in (0, None) for cell in results)
         for cell in results:
@@ -112,27 +110,25 @@ class SheetCells(Cells):
             elif cell.value is not None:
                 self._add(cell)
 
-    def _add_fault(self, cell: Any, text: str, fault: str) -> None:
+    def _add_fault(self, cell: ReadOnlyCell, text: str, fault: str) -> None:
         self.rows.setdefault(cell.row, {})[cell.column - 1] = math.nan
         self.faults.append(CellError(f"cell {cell.coordinate} {fault}.", cell.row, cell.column, text))
 
     def row(self, line: int) -> list[Cell]:
         return [self.rows[line].get(place, "") for place in range(self.width)]
 
-    def column(self, lines: list[int], place: int) -> Sequence[Cell]:
-        return [self.rows[line].get(place, "") for line in lines]
-
     def decimal_mark(self, lines: list[int]) -> str:
-        if not any(isinstance(c, str) and MARKED.fullmatch(c) for n in lines for c in self.rows[n].values()):
+        texts = (cell for line in lines for cell in self.rows[line].values() if isinstance(cell, str))
+        if not any(map(MARKED.fullmatch, texts)):
             return "."
         return decimal_mark(((line, self.row(line)) for line in lines), semicolons=False)
 
-    def numbers(self, lines: list[int], width: int, decimal: str) -> tuple[np.ndarray, np.ndarray]:
+    def body(self, lines: list[int], width: int, decimal: str) -> Body:
         values, words = np.full((len(lines), width), np.nan), np.zeros((len(lines), width), bool)
         for i, line in enumerate(lines):
             places = list(self.rows[line])
             values[i, places], words[i, places] = parse([*self.rows[line].values()], decimal)
-        return values, words
+        return Body(values, words, lambda place: [self.rows[line].get(place, "") for line in lines])
 
     def cell_name(self, line: int, place: int) -> str:
         return f"cell {get_column_letter(place + 1)}{line}"
