@@ -1,32 +1,35 @@
 from . import graphs, io, nn, plot, weights
+from .cache import cache_compilations
 from .data import prepare, shard
 from .estimator import NMF
 from .fit import Fit, Implicit, Status, Unrolled, factorize, transform
 from .inputs import EntryError, NameMatchError, UnobservedWarning
 from .io.models import load, save
 from .labelled import Model, factorize_anndata
-from .objectives.custom import loss, penalty
-from .objectives.losses import beta_divergence, frobenius, huber, itakura_saito, kl
-from .objectives.penalties import (
+from .objectives import (
+    Loss,
+    Objective,
+    Penalty,
+    Subproblem,
+    beta_divergence,
+    frobenius,
     graph,
+    huber,
+    itakura_saito,
+    kl,
     kl_sparsity,
     l1,
     l2,
     log_sparsity,
+    loss,
     overlap,
     pe_nmf,
+    penalty,
     simplex,
     weighted_graph,
 )
-from .objectives.terms import Objective
-from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient
-from .workflows.checkpoints import CheckpointError
-from .workflows.error_graph import error_graph_nmf
-from .workflows.ranks import select_rank
-from .workflows.stability import consensus
-from .workflows.streaming import factorize_stream
-from .workflows.sweeps import sweep
-from .workflows.tuning import tune
+from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient, Solver
+from .workflows import CheckpointError, consensus, error_graph_nmf, factorize_stream, select_rank, sweep, tune
 
 __all__ = [
     "ALS",
@@ -36,15 +39,20 @@ __all__ = [
     "EntryError",
     "Fit",
     "Implicit",
+    "Loss",
     "Model",
     "MultiplicativeUpdates",
     "NameMatchError",
     "Objective",
+    "Penalty",
     "ProjectedGradient",
+    "Solver",
     "Status",
+    "Subproblem",
     "UnobservedWarning",
     "Unrolled",
     "beta_divergence",
+    "cache_compilations",
     "consensus",
     "error_graph_nmf",
     "factorize",

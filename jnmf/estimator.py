@@ -1,22 +1,25 @@
 """The scikit-learn estimator."""
 
 import warnings
+from collections.abc import Callable
 from numbers import Integral, Real
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils import check_array, check_random_state
+from sklearn.utils import Tags, check_array, check_random_state
 from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from . import HALS, MultiplicativeUpdates, Objective, Status, beta_divergence, l1, l2
 from .data import as_matrix
-from .inputs import EntryError, Table, is_anndata
-from .solvers import Solver
-from .workflows import Learnt, fit_once, learn, transform_once
+from .fit import Status
+from .inputs import EntryError, MatrixLike, Table, is_anndata
+from .objectives import Objective, Term, as_objective, beta_divergence, l1, l2
+from .programs import Result
+from .solvers import HALS, MultiplicativeUpdates, Solver
+from .workflows import Learnt, Options, fit_once, learn, transform_once
 
 BETAS = {"frobenius": 2, "kullback-leibler": 1, "itakura-saito": 0}
 SOLVERS = {"auto": None, "cd": HALS(), "mu": MultiplicativeUpdates()}
@@ -55,7 +58,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         status_: How the fit ended.
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
+    _parameter_constraints: ClassVar[dict[str, list[object]]] = {
         "n_components": [Interval(Integral, 1, None, closed="left"), None, StrOptions({"auto"})],
         "init": [StrOptions({"custom", *filter(None, STARTS)}), None],
         "solver": [StrOptions(set(SOLVERS)), Solver],
@@ -68,7 +71,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         "l1_ratio": [Interval(Real, 0, 1, closed="both")],
         "verbose": ["verbose"],
         "shuffle": ["boolean"],
-        "objective": [Objective, None],
+        "objective": [Objective, Term, None],
         "restarts": [Interval(Integral, 1, None, closed="left")],
     }
 
@@ -77,11 +80,11 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         n_components: int | str | None = "auto",
         *,
         init: str | None = None,
-        solver: Any = "auto",
+        solver: str | Solver = "auto",
         beta_loss: float | str = "frobenius",
         tol: float = USUAL_TOL,
         max_iter: int | None = None,
-        random_state: Any = None,
+        random_state: int | np.random.RandomState | None = None,
         alpha_W: float = 0.0,
         alpha_H: float | str = "same",
         l1_ratio: float = 0.0,
@@ -105,11 +108,13 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.objective = objective
         self.restarts = restarts
 
-    def fit(self, X: Any, y: Any = None, **params: Any) -> "NMF":
+    def fit(self, X: MatrixLike, y: object = None, **params: MatrixLike) -> "NMF":
         self.fit_transform(X, **params)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> np.ndarray:
+    def fit_transform(
+        self, X: MatrixLike, y: object = None, W: MatrixLike = None, H: MatrixLike = None
+    ) -> np.ndarray:
         """Learn `components_`, and return `W`. With `init="custom"`, `W` and `H` are the start."""
         self._validate_params()
         table = self._read(X, reset=True)
@@ -150,7 +155,9 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self._learnt, self._typical = Learnt.of(W, objective), W.mean(axis=0)
         return W
 
-    def partial_fit(self, X: Any, y: Any = None, W: Any = None, H: Any = None) -> "NMF":
+    def partial_fit(
+        self, X: MatrixLike, y: object = None, W: MatrixLike = None, H: MatrixLike = None
+    ) -> "NMF":
         """Learn from one more batch of rows, as `MiniBatchNMF` does. The first is fitted as by `fit`,
         and alone sets `reconstruction_err_` and `status_`."""
         if not hasattr(self, "components_"):
@@ -173,7 +180,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.objective_, self.n_iter_ = objective, self.n_iter_ + 1
         return self
 
-    def transform(self, X: Any) -> np.ndarray:
+    def transform(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self)
         table, H = self._read(X, reset=False), np.asarray(self.components_)
         with jax.enable_x64(table.X.dtype == np.float64):
@@ -181,13 +188,20 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             objective = self._objective(table.X.shape)
             fitted = getattr(self, "_typical", ())
             typical = fitted if len(fitted) == len(H) else None
-            return _worded_as_scikit_learn(transform_once, table, H, objective, typical=typical)
+            return _worded_as_scikit_learn(
+                transform_once,
+                table,
+                H,
+                objective,
+                typical=typical,
+                solver=None if isinstance(self.solver, str) else self.solver,
+            )
 
-    def inverse_transform(self, X: Any) -> np.ndarray:
+    def inverse_transform(self, X: MatrixLike) -> np.ndarray:
         check_is_fitted(self)
         return check_array(X, accept_sparse=True, ensure_2d=False) @ self.components_
 
-    def _read(self, X: Any, reset: bool) -> Table:
+    def _read(self, X: MatrixLike, reset: bool) -> Table:
         """scikit-learn rules on the columns of `X`. Its names only align what the objective holds."""
         table = Table.of(X)
         if isinstance(X, Table | np.ma.MaskedArray) or is_anndata(X):
@@ -205,7 +219,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         )
         return table._replace(X=X)
 
-    def _start(self, X: Any, W: Any, H: Any) -> tuple[int, dict[str, Any]]:
+    def _start(self, X: MatrixLike, W: MatrixLike, H: MatrixLike) -> tuple[int, Options]:
         rank = X.shape[1] if self.n_components in (None, "auto") else self.n_components
         if self.init != "custom":
             if W is not None or H is not None:
@@ -220,14 +234,14 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return len(H) if self.n_components == "auto" else int(rank), {"init": (W, H)}
 
     def _objective(self, shape: tuple[int, int]) -> Objective:
-        alpha_H: Any = self.alpha_W if self.alpha_H == "same" else self.alpha_H
-        beta = BETAS.get(self.beta_loss, self.beta_loss)  # type: ignore[arg-type]
+        alpha_H = self.alpha_W if isinstance(self.alpha_H, str) else self.alpha_H
+        beta = BETAS[self.beta_loss] if isinstance(self.beta_loss, str) else self.beta_loss
         if self.objective is not None:
             if beta != 2 or self.alpha_W or alpha_H:
                 raise ValueError(
                     "With objective=, put the loss and penalties in it, and not in beta_loss or alpha_W."
                 )
-            return self.objective
+            return as_objective(self.objective)
         objective = beta_divergence(beta)
         for on, strength in [("W", shape[1] * self.alpha_W), ("H", shape[0] * alpha_H)]:
             for term, share in [(l1, self.l1_ratio), (l2, 1 - self.l1_ratio)]:
@@ -239,14 +253,14 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def _n_features_out(self) -> int:
         return len(self.components_)
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.positive_only = tags.input_tags.sparse = tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
 
-def _worded_as_scikit_learn(call: Any, *arguments: Any, **options: Any) -> Any:
+def _worded_as_scikit_learn(call: Callable[..., Result], *arguments: object, **options: object) -> Result:
     """Its checks, and programs written for it, look for this phrase."""
     try:
         return call(*arguments, **options)

@@ -3,16 +3,19 @@
 import warnings
 from dataclasses import dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from .data import index_of
 from .fit import Fit
-from .inputs import Names, Table, anndata_table, is_anndata, listed, places, taken
-from .objectives import FROBENIUS, Objective
+from .inputs import MatrixLike, Names, Table, anndata_table, is_anndata, listed, places, taken
+from .objectives import FROBENIUS, Objective, Term, as_objective
 from .workflows import fit_once, transform_once
+
+if TYPE_CHECKING:
+    from anndata import AnnData
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,10 +40,12 @@ class Model:
                     raise ValueError(f"The fit has {size} {name}, but {len(labels)} names were given.")
                 object.__setattr__(self, name, labels if isinstance(labels, pd.Index) else pd.Index(labels))
         names = Names(self.samples, self.features)
-        object.__setattr__(self, "objective", self.objective.in_order(names).named(names))
+        object.__setattr__(self, "objective", as_objective(self.objective).in_order(names).named(names))
 
     @classmethod
-    def from_data(cls, data: Any, rank: int, objective: Objective = FROBENIUS, **options: Any) -> "Model":
+    def from_data(
+        cls, data: MatrixLike, rank: int, objective: Objective | Term = FROBENIUS, **options: Any
+    ) -> "Model":
         """Factorize a table, an AnnData, a result of `jnmf.io.read`, or a bare matrix. NaN is missing.
 
         `options` are those of `factorize`, and `restarts` and `progress` as in `sweep`.
@@ -49,7 +54,7 @@ class Model:
         fit = fit_once(table, rank, objective, **options)
         if not fit.converged and options.get("tol") != 0:
             warnings.warn(f"The fit ended as {fit.status.name}.", RuntimeWarning, stacklevel=2)
-        return cls(fit, objective, table.samples, table.features)
+        return cls(fit, as_objective(objective), table.samples, table.features)
 
     @property
     def components(self) -> pd.Index:
@@ -64,7 +69,12 @@ class Model:
         return pd.DataFrame(np.asarray(self.fit.H), self.components, self.features)
 
     def transform(
-        self, data: Any, objective: Objective | None = None, *, layer: str | None = None, **options: Any
+        self,
+        data: MatrixLike,
+        objective: Objective | None = None,
+        *,
+        layer: str | None = None,
+        **options: Any,
     ) -> pd.DataFrame:
         """Coefficients for new samples. Features are matched by name, and further ones ignored.
 
@@ -80,7 +90,7 @@ class Model:
         return f"Model({self.fit!r}, {' + '.join(term.name for term in self.objective.terms)})"
 
 
-def _chosen_genes(adata: Any, mask_var: Any) -> np.ndarray:
+def _chosen_genes(adata: "AnnData", mask_var: MatrixLike) -> np.ndarray:
     if isinstance(mask_var, str) and mask_var not in adata.var:
         raise ValueError(f"var has no column {mask_var!r}. The choices are: {listed(adata.var.columns)}.")
     given = adata.var[mask_var] if isinstance(mask_var, str) else mask_var
@@ -94,12 +104,12 @@ def _chosen_genes(adata: Any, mask_var: Any) -> np.ndarray:
 
 
 def factorize_anndata(
-    adata: Any,
+    adata: "AnnData",
     rank: int,
-    objective: Objective = FROBENIUS,
+    objective: Objective | Term = FROBENIUS,
     *,
     layer: str | None = None,
-    mask_var: Any = None,
+    mask_var: MatrixLike = None,
     key_added: str = "nmf",
     **options: Any,
 ) -> Model:
@@ -133,7 +143,7 @@ def factorize_anndata(
         "params": {
             "rank": rank,
             "layer": layer or "X",
-            "objective": " + ".join(t.name for t in objective.terms),
+            "objective": " + ".join(t.name for t in model.objective.terms),
         },
         "value": float(fit.value),
         "loss": float(fit.loss),

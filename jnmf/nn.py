@@ -1,7 +1,6 @@
 """NMF as a layer of an Equinox model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -11,8 +10,8 @@ from jax import Array
 from jaxtyping import Float
 
 from .fit import Fit, transform
-from .inputs import as_real, read_key, whole_number
-from .objectives import FROBENIUS, Objective, Order, Pin, pin_order
+from .inputs import KeyLike, as_real, read_key, whole_number
+from .objectives import FROBENIUS, Norm, Objective, Pin, Term, as_objective, pinned_norm
 from .programs import alike
 
 __all__ = ["NMFLayer"]
@@ -52,26 +51,26 @@ class NMFLayer(eqx.Module):
 
     weight: Float[Array, "rank features"]
     objective: Constant = eqx.field(static=True)
-    order: Order = eqx.field(static=True)
+    norm: Norm = eqx.field(static=True)
 
     def __init__(
         self,
         features: int,
         rank: int,
-        objective: Objective = FROBENIUS,
+        objective: Objective | Term = FROBENIUS,
         *,
-        key: Any,
+        key: KeyLike,
         normalize: str | None = "auto",
     ) -> None:
         shape = whole_number(rank, "rank", 1), whole_number(features, "features", 1)
         # Squaring spreads the entries out, so that the components start less alike.
         self.weight = jax.random.uniform(read_key(key), shape) ** 2 / features**0.5
-        self.objective = Constant(objective)
-        self.order = pin_order(objective, normalize)
+        self.objective = Constant(as_objective(objective))
+        self.norm = pinned_norm(self.objective(), normalize)
 
     @classmethod
     def from_fit(
-        cls, fit: Fit, objective: Objective = FROBENIUS, *, normalize: str | None = "auto"
+        cls, fit: Fit, objective: Objective | Term = FROBENIUS, *, normalize: str | None = "auto"
     ) -> "NMFLayer":
         """Start from `fit.H`. Pass the `objective` and `normalize` of that fit."""
         layer = cls(fit.H.shape[1], len(fit.H), objective, key=None, normalize=normalize)
@@ -80,18 +79,18 @@ class NMFLayer(eqx.Module):
     @property
     def H(self) -> Float[Array, "rank features"]:
         H = jnp.abs(self.weight)
-        if self.order is None:
+        if self.norm is None:
             return H
-        return Pin.of(self.order, (None, None), self.objective().penalties).apply((H, H))[1]
+        return Pin.of(self.norm, (None, None), self.objective().penalties).apply((H, H))[1]
 
     def __call__(
-        self, x: Float[Array, " features"], objective: Objective | None = None, *, key: Any = None
+        self, x: Float[Array, " features"], objective: Objective | None = None, *, key: KeyLike = None
     ) -> Float[Array, " rank"]:
         if jnp.shape(x) != self.weight.shape[1:]:
             raise ValueError(
                 f"The layer takes one example of shape {self.weight.shape[1:]}, not {jnp.shape(x)}. "
                 "For a batch, use jax.vmap(layer)."
             )
-        objective = self.objective() if objective is None else objective
+        objective = self.objective() if objective is None else as_objective(objective)
         # Earlier layers may give negative values, which is no fault where the loss can take them.
         return transform(x[None], self.H, objective, allow_negative=objective.loss.takes_negative)[0]

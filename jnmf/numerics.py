@@ -1,16 +1,30 @@
 """Arithmetic that every layer shares."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jaxtyping import Float
+from jax.typing import ArrayLike
+from jaxtyping import Bool, Float, Int, PyTree
 
 Tree = TypeVar("Tree")
 
+# Sums of many rounded terms are trusted to this many rounding errors of their size.
+ROUNDING = 4
+
+# A factor is stored as components x rows: `W.T`, or `H` for the transposed problem.
 Factor = Float[Array, "rank rows"]
 PerRow = Float[Array, " rows"]
+PerComponent = Float[Array, "rank 1"]
+Gram = Float[Array, "rank rank"]
+# Single numbers, on a device or on the host.
+Real = Float[Array, ""] | np.floating | float
+Count = Int[Array, ""] | np.ndarray | np.int32
+Flag = Bool[Array, ""] | np.ndarray | np.bool_
+# An array on a device or on the host.
+AnyArray = Array | np.ndarray
 
 
 def dot(subscripts: str, a: Array, b: Array) -> Array:
@@ -18,11 +32,11 @@ def dot(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=lax.Precision.HIGHEST)
 
 
-def gram(F: Array) -> Array:
+def gram(F: Factor) -> Gram:
     return dot("kn,ln->kl", F, F)
 
 
-def diagonal_of(A: Array) -> Array:
+def diagonal_of(A: Gram) -> PerComponent:
     """As a column. Unlike `jnp.diag`, which gathers, it fuses with its neighbours."""
     return lax.slice_in_dim(A.reshape(-1, 1), 0, A.size, len(A) + 1)
 
@@ -42,19 +56,29 @@ def quotient(a: Array, b: Array) -> Array:
 
 
 @quotient.defjvp
-def _quotient_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _quotient_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     ratio = quotient(*primals)
     return ratio, (tangents[0] - ratio * tangents[1]) / primals[1]
 
 
-def divide(a: Any, b: Array, otherwise: Any = 0) -> Array:
+def divide(a: ArrayLike, b: Array, otherwise: ArrayLike = 0) -> Array:
     """`a / b` where `b` is positive, and `otherwise` elsewhere."""
     positive = b > 0
     return jnp.where(positive, quotient(jnp.asarray(a, b.dtype), jnp.where(positive, b, 1)), otherwise)
 
 
+def mean_of_positive(a: Array) -> Array:
+    """Along the last axis. Empty rows and columns do not count, so that adding some changes no fit."""
+    return divide(a.sum(axis=-1, keepdims=True), indicator(a).sum(axis=-1, keepdims=True))
+
+
 def indicator(a: Array) -> Array:
     return (a > 0).astype(a.dtype)
+
+
+def positive(curvature: Array) -> Array:
+    """An entry that the loss does not see has next to no curvature, but must have some."""
+    return jnp.where(curvature > 0, curvature, tiny(curvature) ** 0.5)
 
 
 def root(a: Array) -> Array:
@@ -62,10 +86,10 @@ def root(a: Array) -> Array:
     return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)
 
 
-def at_least(a: Array, floor: Any) -> Array:
+def at_least(a: Array, floor: ArrayLike) -> Array:
     """`maximum`, whose derivative selects where `maximum`'s would multiply infinity by zero."""
     return jnp.where(a <= floor, floor, a)
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: PyTree) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))

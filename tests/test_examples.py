@@ -79,7 +79,7 @@ def test_the_code_in_the_docstrings_runs():
 
 
 def test_the_commands_in_the_manual_run(monkeypatch):
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # no cache in the user's home
+    monkeypatch.setattr("jnmf.cli.commands.cache_compilations", lambda: None)  # no cache in the user's home
     table = pd.DataFrame(np.round(10 * noisy())).add_prefix("f").add_prefix("s", axis=0)
     table.to_csv("counts.csv")
     table.to_csv("new.csv")

@@ -1,5 +1,6 @@
 """What jnmf takes from the process and the libraries around it."""
 
+import functools
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,8 @@ import pytest
 import scipy.sparse
 
 import jnmf
+from jnmf import programs
 from jnmf.data import limits
-from jnmf.fit import programs
 from jnmf.workflows import batches
 from tests.helpers import RANK, close, distance, noisy, start
 
@@ -70,10 +71,10 @@ def test_the_default_device_sets_the_limit(monkeypatch):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_a_loop_over_shapes_does_not_pile_up_memory_maps(monkeypatch):
-    monkeypatch.setattr(programs, "KEPT", 2)
+    monkeypatch.setattr(programs.program, "kept", functools.lru_cache(10)(programs.program.kept.__wrapped__))
     counts = []
-    for rows in range(11, 18):
-        jnmf.factorize(X[:rows], RANK, tol=0, max_steps=1)
+    for rank in range(1, 8):
+        jnmf.factorize(X, rank, tol=0, max_steps=1)
         counts.append(len(Path("/proc/self/maps").read_text().splitlines()))
     assert min(counts[-2:]) < min(counts[1:3]) + 200  # each program that stayed would add about 500
 
@@ -125,3 +126,39 @@ def test_a_bad_entry_is_an_error_with_fields():
         with pytest.raises(jnmf.EntryError) as caught:
             call()
         assert (caught.value.array, caught.value.index, caught.value.fault) == ("X", (3, 4), "negative")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a signal")
+def test_ctrl_c_stops_fits_that_would_never_end():
+    calls = [
+        "jnmf.factorize(X, 3, **endless)",
+        "jnmf.Model.from_data(X, 3, **endless)",
+        "jnmf.NMF(3, tol=0, max_iter=10**9).fit(X)",
+        "list(batches.on_threads(enumerate([job(1), job(10**9), job(10**9), job(10**9)]), 2))",
+    ]
+    assert output_of(f"""
+import signal, threading, numpy as np, jnmf
+from jnmf.fit import read_job
+from jnmf.workflows import batches
+X, endless = np.random.default_rng(0).random((30, 20), np.float32), dict(tol=0, max_steps=10**9)
+job = lambda steps: read_job(X, 3, jnmf.frobenius(), tol=0, max_steps=steps)
+jnmf.NMF(3, tol=0, max_iter=1).fit(X)
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+for call in {calls}:
+    signal.alarm(1)
+    try: eval("lambda: " + call)()
+    except KeyboardInterrupt: print("stopped", threading.active_count() < 3)
+""") == "stopped True\n" * len(calls)
+
+
+def test_a_later_process_finds_its_programs_in_the_cache(tmp_path):
+    program = f"""
+import jax, numpy as np, jnmf
+events = []
+jax.monitoring.register_event_listener(lambda event, **_: events.append(event.split("/")[-1]))
+jax.numpy.ones(3).sum()  # so that JAX has already looked for a cache
+assert jnmf.cache_compilations({str(tmp_path / "new")!r}).is_dir()
+jnmf.factorize(np.eye(3), 2, tol=0, max_steps=1)
+print("cache_misses" in events, "cache_hits" in events)
+"""
+    assert [output_of(program).split() for _ in range(2)] == [["True", "False"], ["False", "True"]]

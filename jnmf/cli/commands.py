@@ -2,18 +2,19 @@
 
 import warnings
 
+import jax
 import matplotlib
 import pandas as pd
 from jaxtyping import ScalarLike
 
 import jnmf
 
+from ..cache import cache_compilations
 from ..fit import Fit, objective_for
 from ..inputs import EntryError, HostMatrix, Table
 from ..labelled import Model
 from ..objectives import Objective
 from ..workflows import fit_once
-from .cache import use_cache
 from .inputs import Arguments, check_streaming, in_terms_of, objective_builder, read_data, read_weights, say
 from .outputs import Results, check_folder
 
@@ -109,7 +110,8 @@ def run(name: str, values: dict[str, object]) -> None:
     inputs = [arguments.file, arguments.weights, arguments.uncertainty, arguments.model]
     check_folder(arguments.out, arguments.force, inputs)
     matplotlib.use("Agg")
-    use_cache()
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        cache_compilations()
     model = None
     if arguments.model is not None:
         model = jnmf.load(arguments.model / "model.jnmf" if arguments.model.is_dir() else arguments.model)

@@ -2,14 +2,25 @@
 
 from .binding import bind
 from .blocks import Block, Blocks, Placer, stacked
+from .buckets import padded_shape, padded_weights, resized
 from .coverage import is_complete, name_unobserved
-from .devices import ShardedMatrix, Split, as_sharded, over_devices, split_of, whole
+from .descent import Coupling, descent_for
+from .devices import ShardedMatrix, Split, as_sharded, on_devices, split_of
 from .distribute import shard, split_like
 from .entries import check_entries
 from .layout import SparseMatrix, bucket, take, take_slots
 from .limits import host_memory, memory_limit, require_memory
-from .matrix import VANISHES, Matrix, Sum
-from .platform import across, on_cpu, put, readable, tile_cells, tile_chunks
+from .matrix import VANISHES, Matrix, Sum, has_cancelled
+from .platform import (
+    across,
+    fits_per_device,
+    light_program,
+    local_devices,
+    put,
+    readable,
+    tile_cells,
+    tile_numbers,
+)
 from .reweighted import Reweighted
 from .sources import as_source, filled_up, read_rows
 from .sparse import Sparse, predictions
@@ -24,7 +35,7 @@ from .stored import (
     values_of,
     with_values,
 )
-from .tiles import Rows, in_tiles
+from .tiles import Rows
 from .weighting import (
     Weights,
     adjacency_in_order,

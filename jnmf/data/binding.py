@@ -8,7 +8,7 @@ from jax import Array
 from jax.sharding import PartitionSpec as P
 
 from .dense import Dense
-from .devices import ShardedMatrix, whole
+from .devices import ShardedMatrix, joined_parts
 from .layout import Chunks, Slots, SparseMatrix, take_slots
 from .matrix import Matrix
 from .sharded import Sharded
@@ -52,7 +52,9 @@ def _sharded(X: ShardedMatrix, weights: Weights | None) -> Sharded:
         if rows is None and split.padding:
             rows = jnp.ones((1 if weights.columns is None else len(weights.columns), split.rows), X.dtype)
         weights = replace(
-            weights, rows=None if rows is None else split.padded(rows, 1), entries=whole(weights.entries)
+            weights,
+            rows=None if rows is None else split.padded(rows, 1),
+            entries=joined_parts(weights.entries),
         )
         specs = Weights(split.spec(1), P(), split.spec(), P())  # type: ignore[arg-type]
     return Sharded(split.per_device(bind, (split.spec(), specs), split.spec())(X.parts, weights), split)
@@ -70,14 +72,16 @@ def _outer(weights: Weights, X: Stored) -> Outer:
 def _weighted_sparse(
     X: SparseMatrix, outer: Outer, entries: SparseMatrix | None, level: Array | None
 ) -> Sparse:
-    def weighted(chunks: Chunks, outer: Outer, values: Slots, own: Any, counted: Array) -> Entries:
+    def weighted(chunks: Chunks, outer: Outer, values: Slots, own: Slots | int, counted: Array) -> Entries:
         scale = jnp.where(counted, outer.at(chunks.rows, chunks.columns), 0)
         weight = scale * own
         kept = _blank(weight, weight)
         covered = kept if entries is None else None if level is None else scale * level
         return Entries(chunks, _blank(values, weight), kept, covered)
 
-    def part(owner: SparseMatrix, values: Slots, own: Any, counted: Array) -> tuple[SparseMatrix, Entries]:
+    def part(
+        owner: SparseMatrix, values: Slots, own: Slots | int, counted: Array
+    ) -> tuple[SparseMatrix, Entries]:
         return owner, weighted(owner.by_row, outer, values, own, counted)
 
     if entries is None:  # each side is weighted on its own, which a frozen matrix allows too

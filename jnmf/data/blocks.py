@@ -3,16 +3,20 @@
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import scipy.sparse
+from jax.typing import DTypeLike
 
-from ..inputs import Table, float_type, is_anndata, places
+from ..inputs import HostMatrix, MatrixLike, Table, float_type, is_anndata, places
 from .entries import check_entries
-from .layout import needs
+from .layout import layout_sizes
 from .sources import as_source, filled_up, read_rows, release
 from .stored import Stored, as_stored, better_dense, canonical
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 # A block has this many rows, or fewer if it would have more entries than this.
 BLOCK_ROWS, BLOCK_ENTRIES = 2**14, 2**23
@@ -31,15 +35,15 @@ class Block(NamedTuple):
 class Placer:
     """Puts blocks on the device, in one type and as few layouts as it can."""
 
-    def __init__(self, dtype: Any, allow_negative: bool) -> None:
+    def __init__(self, dtype: DTypeLike, allow_negative: bool) -> None:
         self.dtype, self.allow_negative = float_type(dtype), allow_negative
         self.sizes = np.zeros((2, 1), int)
 
-    def __call__(self, rows: Any, size: int, start: int = 0, check: bool = True) -> Block:
+    def __call__(self, rows: HostMatrix, size: int, start: int = 0, check: bool = True) -> Block:
         count = rows.shape[0]
         rows = filled_up(rows, size, count)
         sparse = scipy.sparse.issparse(rows) and not better_dense(rows)
-        if sparse and not self._holds(needed := needs(rows)):
+        if sparse and not self._holds(needed := layout_sizes(rows)):
             self.sizes = np.maximum(
                 self.sizes, np.column_stack([needed[:, 0], needed[:, 1:] * HEADROOM]).astype(int)
             )
@@ -59,7 +63,7 @@ class Placer:
 class Blocks:
     """Data that can be sliced, or iterated over again and again in pieces of any size."""
 
-    def __init__(self, X: Any, size: int | None) -> None:
+    def __init__(self, X: MatrixLike, size: int | None) -> None:
         self.sliced = hasattr(X, "shape") or hasattr(X, "X") or hasattr(X, "schema")
         if not self.sliced and (
             isinstance(X, str | Iterator) or not (callable(X) or isinstance(X, Iterable))
@@ -81,21 +85,21 @@ class Blocks:
         entries = first.nnz / first.shape[0] if scipy.sparse.issparse(first) else self.features
         self.size = size or int(np.clip(BLOCK_ENTRIES // max(entries, 1), 1, BLOCK_ROWS))
 
-    def sample(self, size: int, digest: bool) -> tuple[Any, float]:
+    def sample(self, size: int, digest: bool) -> tuple[HostMatrix, float]:
         """Read everything once, for `size` random rows that are not empty, and their share of those.
 
         With `digest`, it also notes a checksum of all the rows.
         """
         checksum = 0
-        kept: list[Any] = []
-        rng, tickets, bar, rows, used = np.random.default_rng(0), np.empty(0), 1.0, 0, 0
+        kept: list[HostMatrix] = []
+        rng, tickets, threshold, rows, used = np.random.default_rng(0), np.empty(0), 1.0, 0, 0
 
-        def winners() -> tuple[list[Any], np.ndarray]:
+        def winners() -> tuple[list[HostMatrix], np.ndarray]:
             chosen = np.sort(np.argsort(tickets)[:size])
             return [stacked(kept)[chosen]], tickets[chosen]
 
         for block in self._all():
-            filled: Any = (
+            filled: HostMatrix = (
                 np.diff(block.indptr) > 0 if scipy.sparse.issparse(block) else np.asarray(block).any(axis=1)
             )
             if digest:
@@ -107,16 +111,16 @@ class Blocks:
                 self.digest = f"{checksum:08x}"
             filled[0] |= not rows  # so that there is a sample
             drawn = rng.random(len(filled))
-            entered = np.flatnonzero(filled & (drawn < bar))
+            entered = np.flatnonzero(filled & (drawn < threshold))
             kept, tickets = [*kept, block[entered]], np.append(tickets, drawn[entered])
             rows, used = rows + len(filled), used + int(filled.sum())
             if len(tickets) > 2 * size:
                 kept, tickets = winners()
-                bar = tickets.max()
+                threshold = tickets.max()
         self.rows, self.size = rows, -(-rows // -(-rows // self.size))  # so that the last is not mostly empty
         return winners()[0][0], min(size / used, 1)
 
-    def _all(self, first: int = 0) -> Iterator[Any]:
+    def _all(self, first: int = 0) -> Iterator[HostMatrix]:
         if not self.sliced:
             yield from itertools.islice(self._cut(self._pieces()), first, None)
             return
@@ -124,7 +128,7 @@ class Blocks:
             yield read_rows(self.source, start, start + self.size)
             release(self.source)
 
-    def __call__(self, first: int = 0) -> Iterator[tuple[int, Any]]:
+    def __call__(self, first: int = 0) -> Iterator[tuple[int, HostMatrix]]:
         """Each block from number `first` on, with the number of its first row."""
         seen = min(first * self.size, self.rows)
         for block in self._all(first):
@@ -137,7 +141,7 @@ class Blocks:
                 f"X gave {self.rows:,} rows at first, but not this time. It must always give the same."
             )
 
-    def _pieces(self) -> Iterator[Any]:
+    def _pieces(self) -> Iterator[HostMatrix]:
         width = None
         for piece in self.source() if callable(self.source) else self.source:
             if np.shape(piece)[:1] == (0,):
@@ -152,8 +156,8 @@ class Blocks:
                 raise ValueError(f"One block of X has {width:,} columns, and a later one {piece.shape[1]:,}.")
             yield piece
 
-    def _cut(self, pieces: Iterator[Any]) -> Iterator[Any]:
-        waiting: list[Any] = []
+    def _cut(self, pieces: Iterator[HostMatrix]) -> Iterator[HostMatrix]:
+        waiting: list[HostMatrix] = []
         room = self.size
         for piece in pieces:
             ends = [0, *range(room, piece.shape[0], self.size), piece.shape[0]]
@@ -167,11 +171,11 @@ class Blocks:
             yield stacked(waiting)
 
 
-def _feature_names(X: Any) -> Any:
+def _feature_names(X: MatrixLike) -> "pd.Index | None":
     return X.var_names if is_anndata(X) else Table.of(X).features  # a backed AnnData stays on disk
 
 
-def stacked(pieces: list[Any]) -> Any:
+def stacked(pieces: list[HostMatrix]) -> HostMatrix:
     if len(pieces) == 1:
         return pieces[0]
     if any(map(scipy.sparse.issparse, pieces)):

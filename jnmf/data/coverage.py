@@ -2,32 +2,29 @@
 
 import warnings
 from dataclasses import replace
-from typing import Any
 
 import jax
 import numpy as np
 
 from ..inputs import Names, UnobservedWarning
-from ..numerics import is_traced
-from ..programs import eagerly
+from ..numerics import PerRow, is_traced
+from ..programs import eager_if_concrete, program
 from .binding import bind
-from .devices import over_devices
+from .buckets import Shape, padded_weights
+from .devices import on_devices
 from .stored import Stored
 from .weighting import Weights
 
 
-@jax.jit
-def _count(X: Stored, weights: Weights) -> tuple[Any, Any]:
-    def count(X: Stored, weights: Weights) -> tuple[None, Any]:
-        observed = bind(X, weights).observed()
-        return None, (observed.row_weights(), observed.T.row_weights())
-
-    return over_devices(X, count, X, weights)[1]
+@program
+def _count(X: Stored, weights: Weights) -> tuple[PerRow, PerRow]:
+    observed = bind(X, weights).observed()
+    return observed.row_weights(), observed.T.row_weights()
 
 
 def _observed_cells(X: Stored, weights: Weights) -> tuple[np.ndarray, np.ndarray]:
-    rows, columns = jax.device_get(eagerly(_count, X, weights))
-    return rows, columns
+    with eager_if_concrete():
+        return jax.device_get(on_devices(X, _count)(X, weights))
 
 
 def is_complete(X: Stored, weights: Weights | None, every_column: bool) -> bool:
@@ -40,14 +37,17 @@ def is_complete(X: Stored, weights: Weights | None, every_column: bool) -> bool:
     return bool((rows[rows > 0] >= (len(columns) if every_column else np.count_nonzero(columns))).all())
 
 
-def name_unobserved(X: Stored, weights: Weights | None, names: Names, columns_too: bool = True) -> None:
-    """Warn of the rows, and perhaps the columns, in which every cell is missing."""
+def name_unobserved(
+    X: Stored, weights: Weights | None, shape: Shape, names: Names, columns_too: bool = True
+) -> None:
+    """Warn of the rows, and perhaps the columns, in which every cell is missing. Past `shape` is padding."""
     if weights is None or weights.entries is None or is_traced((X, weights)):
         return
-    counts = _observed_cells(X, replace(weights, rows=None, columns=None))
-    rows, columns = (np.flatnonzero(count == 0) for count in counts)
+    counts = _observed_cells(X, padded_weights(replace(weights, rows=None, columns=None), shape, X.shape))
+    rows, columns = (np.flatnonzero(count[:size] == 0) for count, size in zip(counts, shape, strict=True))
     columns = columns if columns_too else columns[:0]
     if len(rows) or len(columns):
-        named = names.rows is not None and names.columns is not None
-        found = (names.rows[rows], names.columns[columns]) if named else (rows, columns)
-        warnings.warn(UnobservedWarning(found[0], found[1], named), stacklevel=4)
+        warning = UnobservedWarning(rows, columns)
+        if names.rows is not None and names.columns is not None:
+            warning = UnobservedWarning(names.rows[rows], names.columns[columns], named=True)
+        warnings.warn(warning, stacklevel=4)

@@ -1,10 +1,12 @@
 """Dense `X`."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
+import numpy as np
 from jax import Array
+from jaxtyping import Float
 
 from ..numerics import Factor, PerRow, dot, indicator
 from .matrix import Matrix, Sum, Tile, reduce_tiles
@@ -14,9 +16,9 @@ from .tiles import Rows, window
 class Dense(Matrix):
     """`values` keeps one row per sample. Transposing only sets `flipped`, and a cut `first` and `length`."""
 
-    values: Array
-    weights: Array | None = None
-    offset: Array | None = None
+    values: Float[Array, "samples features"]
+    weights: Float[Array, "samples #features"] | None = None
+    offset: Float[Array, "samples 1"] | None = None
     flipped: bool = eqx.field(static=True, default=False)
     first: Array | None = None
     length: int | None = eqx.field(static=True, default=None)
@@ -27,7 +29,7 @@ class Dense(Matrix):
         return (m, n) if self.flipped else (n, m)
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.values.dtype
 
     @property

@@ -3,10 +3,10 @@
 Only products with `X` are written per device. All else sees whole factors, which XLA partitions.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,17 +14,29 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array, lax
-from jax.sharding import AxisType, NamedSharding, reshard, use_abstract_mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, reshard, use_abstract_mesh
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
+from ..inputs import HostMatrix, MatrixLike
+from ..programs import Record, Result, is_tracing, large_program, split_arrays
 from .layout import SparseMatrix
+
+# Picks the arrays of a result that have an entry for each sample.
+BySample = Callable[[PyTree], PyTree]
+
+
+def devices_own(parts: PyTree) -> PyTree:
+    """A `BySample` for arrays that are the devices' own parts, one after the other."""
+    return parts
 
 
 @dataclass(frozen=True)
 class Split:
     """`rows` in equal runs along the `axes` of a mesh. The last runs are filled up with padding."""
 
-    mesh: Any
+    mesh: Mesh | AbstractMesh
     axes: tuple[str, ...]
     rows: int
 
@@ -47,41 +59,55 @@ class Split:
     def sharding(self) -> NamedSharding:
         return NamedSharding(self.mesh, self.spec())
 
-    def padded(self, a: Array, axis: int, value: Any = 0) -> Array:
+    def padded(self, a: Array, axis: int, value: float = 0) -> Array:
         widths = [(0, self.padding * (i == axis)) for i in range(a.ndim)]
         return jnp.pad(a, widths, constant_values=value) if self.padding else a
 
     def trimmed(self, a: Array) -> Array:
         return lax.slice_in_dim(a, 0, self.rows, axis=-1)
 
-    def per_device(self, fn: Callable[..., Any], inputs: Any, outputs: Any) -> Callable[..., Any]:
+    def per_device(self, fn: Callable[..., Result], inputs: PyTree, outputs: PyTree) -> Callable[..., Result]:
         return jax.shard_map(fn, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-    def run(
-        self, fn: Callable[..., tuple[Any, Any]], *arguments: Any, parts: bool = False
-    ) -> tuple[Any, Any]:
-        """Call `fn` under `jit` with automatic axes. Of its two results, only the first stays split:
-        along any axis that has the rows or, if it holds the devices' `parts`, along the first."""
+    def run(self, fn: Callable[..., Result], by_sample: BySample | None, *arguments: PyTree) -> Result:
+        """Call `fn` with automatic axes. Of its result, only the arrays that `by_sample` picks stay split."""
         mesh = self.mesh.abstract_mesh
+        automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
+        parts = by_sample is devices_own
 
         def spec(a: Array) -> P:
             if parts:
                 return self.spec()
             return self.spec(a.shape.index(self.rows)) if self.rows in a.shape else P()
 
-        with use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))):
-            by_row, rest = results = fn(*(reshard(arguments, P()) if mesh.explicit_axes else arguments))
-            specs = jax.tree.map(spec, by_row), jax.tree.map(lambda _: P(), rest)
-            results = lax.with_sharding_constraint(results, specs)
-        if not mesh.explicit_axes:
-            return results
-        # An array that outlives the program cannot have runs of different lengths.
-        typed = set(self.axes) <= set(mesh.explicit_axes) and (parts or not self.padding)
+        def specs(result: Result, split: bool = True) -> PyTree:
+            own = set(map(id, jax.tree.leaves(by_sample(result)))) if by_sample and split else ()
+            return jax.tree.map(lambda a: spec(a) if id(a) in own else P(), result)
+
+        # An array that outlives a program cannot have runs of different lengths.
+        even = parts or not self.padding
+        typed = even and set(self.axes) <= set(mesh.explicit_axes)
+        if not is_tracing():
+            with jax.set_mesh(untyped := Mesh(self.mesh.devices, mesh.axis_names)):
+                result = fn(*jax.tree.map(functools.partial(_moved, untyped), arguments))
+            wanted = specs(result, typed if mesh.explicit_axes else even)
+            return jax.tree.map(functools.partial(_moved, self.mesh), result, wanted)
+        with use_abstract_mesh(automatic):
+            arrays, skeleton = split_arrays(arguments)
+            result = fn(*skeleton.filled(reshard(arrays, P()) if mesh.explicit_axes else arrays))
+            placed = lax.with_sharding_constraint(result, specs(result))
         with use_abstract_mesh(mesh):
-            return reshard(results, specs if typed else P())
+            return reshard(placed, specs(result, typed)) if mesh.explicit_axes else placed
 
 
-class ShardedMatrix(eqx.Module):
+def _moved(mesh: Mesh | AbstractMesh, a: Array, spec: P | None = None) -> Array:
+    """An array that lies on the devices of `mesh` under that mesh, and anything else as it is."""
+    if not isinstance(a, Array) or not isinstance(a.sharding, NamedSharding):
+        return a
+    return jax.device_put(a, NamedSharding(mesh, a.sharding.spec if spec is None else spec))
+
+
+class ShardedMatrix(Record):
     """What `jnmf.shard` returns. Each leaf of `parts` is the devices' own, one after the other."""
 
     parts: Array | SparseMatrix
@@ -95,10 +121,10 @@ class ShardedMatrix(eqx.Module):
     def dtype(self) -> np.dtype:
         return self.parts.dtype
 
-    def astype(self, dtype: Any) -> "ShardedMatrix":
+    def astype(self, dtype: DTypeLike) -> "ShardedMatrix":
         return replace(self, parts=self.parts.astype(dtype))
 
-    def gathered(self) -> Any:
+    def gathered(self) -> HostMatrix:
         """All of it, as a NumPy array or a SciPy matrix. Its devices must be this process's."""
         parts, count = jax.device_get(self.parts), self.split.count
         if isinstance(parts, SparseMatrix):
@@ -107,7 +133,7 @@ class ShardedMatrix(eqx.Module):
         return parts[: self.split.rows]
 
 
-def split_of(X: Any) -> Split | None:
+def split_of(X: MatrixLike) -> Split | None:
     """How the rows of `X` are spread, if they are."""
     if isinstance(X, ShardedMatrix):
         return X.split
@@ -125,17 +151,29 @@ def split_of(X: Any) -> Split | None:
     return split if split.count > 1 and (named or not split.padding) else None
 
 
-def as_sharded(X: Any) -> Any:
+def as_sharded(X: MatrixLike) -> MatrixLike:
     """A JAX array that lies on several devices as a `ShardedMatrix`, and anything else as it is."""
     split = split_of(X)
     return X if split is None or isinstance(X, ShardedMatrix) else ShardedMatrix(split.padded(X, 0), split)
 
 
-def whole(X: Any) -> Any:
+def joined_parts(X: MatrixLike) -> MatrixLike:
     """`X` itself, or all its parts as one array or `SparseMatrix`."""
     return X.parts if isinstance(X, ShardedMatrix) else X
 
 
-def over_devices(X: Any, fn: Callable[..., tuple[Any, Any]], *arguments: Any) -> tuple[Any, Any]:
-    """`Split.run` if `X` is sharded, and otherwise a plain call."""
-    return X.split.run(fn, *arguments) if isinstance(X, ShardedMatrix) else fn(*arguments)
+def on_devices(
+    X: PyTree, fn: Callable[..., Result], by_sample: BySample | None = None
+) -> Callable[..., Result]:
+    """`fn`, which calls programs, ready to run where `X` lies. Under a transformation it is one program."""
+    split = X.split if isinstance(X, ShardedMatrix) else None
+    if is_tracing():
+        return functools.partial(_as_one_program, split, fn, by_sample)
+    return fn if split is None else functools.partial(split.run, fn, by_sample)
+
+
+@large_program
+def _as_one_program(
+    split: Split | None, fn: Callable[..., Result], by_sample: BySample | None, *arguments: PyTree
+) -> Result:
+    return fn(*arguments) if split is None else split.run(fn, by_sample, *arguments)

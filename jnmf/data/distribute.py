@@ -1,5 +1,6 @@
 """Putting each device's rows on that device."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,17 +10,19 @@ import scipy.sparse
 from jax import Array
 from jax.sharding import Mesh, get_mesh
 
-from ..inputs import float_type
+from ..inputs import HostMatrix, MatrixLike, float_type
 from ..numerics import is_traced
 from .devices import ShardedMatrix, Split
-from .layout import SparseMatrix, lay_out, needs
+from .layout import SparseMatrix, lay_out, layout_sizes
 from .limits import require_memory
 from .platform import narrowed, put
 from .sources import as_source, filled_up, read_rows
 from .stored import Stored, stored_bytes
 
 
-def shard(X: Any, mesh: Mesh | None = None, axis: Any = None, *, pad: bool = False) -> ShardedMatrix:
+def shard(
+    X: MatrixLike, mesh: Mesh | None = None, axis: str | Sequence[str] | None = None, *, pad: bool = False
+) -> ShardedMatrix:
     """Split the rows of `X` over devices, for `factorize` and `transform`, or as weights or a graph.
 
     Under `jax.distributed` every process calls it, and reads only the rows of its own devices.
@@ -67,7 +70,7 @@ def split_like(matrix: Stored, split: Split | None, name: str) -> Stored:
         return _place(as_source(np.asarray(matrix) if isinstance(matrix, Array) else matrix), split)
 
 
-def _place(source: Any, split: Split) -> ShardedMatrix:
+def _place(source: MatrixLike, split: Split) -> ShardedMatrix:
     concrete = isinstance(split.mesh, Mesh)
     owners: dict[Any, int] = dict(enumerate(range(split.count)))
     if concrete:
@@ -77,9 +80,9 @@ def _place(source: Any, split: Split) -> ShardedMatrix:
     some = next(iter(runs.values()))
     dtype = float_type(some.dtype)
     require_memory(max(map(stored_bytes, runs.values())), f"A device's {split.each:,} rows")
-    parts: dict[int, Any]
+    parts: dict[int, np.ndarray | SparseMatrix]
     if scipy.sparse.issparse(some):
-        sizes = np.max([needs(run) for run in runs.values()], axis=0)
+        sizes = np.max([layout_sizes(run) for run in runs.values()], axis=0)
         if concrete and not split.sharding.is_fully_addressable:
             from jax.experimental.multihost_utils import process_allgather
 
@@ -99,7 +102,7 @@ def _place(source: Any, split: Split) -> ShardedMatrix:
     return ShardedMatrix(joined, split)
 
 
-def _read_run(source: Any, split: Split, index: int) -> Any:
+def _read_run(source: MatrixLike, split: Split, index: int) -> HostMatrix:
     """The rows of one device, with zeros past the last."""
     start, stop = (min(i * split.each, split.rows) for i in (index, index + 1))
     return filled_up(read_rows(source, min(start, stop - 1), stop), split.each, stop - start)

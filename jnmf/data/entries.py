@@ -1,21 +1,22 @@
 """Checking the entries that count."""
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from ..inputs import EntryError
-from ..numerics import is_traced
-from ..programs import eagerly
+from ..numerics import Flag, is_traced
+from ..programs import eager_if_concrete, fetch, program
 from .binding import bind
 from .dense import Dense
-from .devices import ShardedMatrix, whole
-from .layout import SparseMatrix
+from .devices import ShardedMatrix, devices_own, joined_parts, on_devices
+from .layout import Chunks, SparseMatrix
 from .platform import readable
 from .sharded import Sharded
+from .sparse import Sparse
 from .stored import Stored
 from .weighting import Weights
 
@@ -29,54 +30,52 @@ STREAMED_NAN = (
 )
 
 
-@jax.jit
-def _counted(X: Stored, weights: Weights | None) -> Any:
+@program
+def _counted(X: Stored, weights: Weights | None) -> tuple[Array, Chunks | None]:
     """The values that count, and for sparse data where they are."""
-
-    def counted(X: Stored, weights: Weights | None) -> Any:
-        matrix: Any = bind(X, weights)
-        matrix = matrix.local if isinstance(matrix, Sharded) else matrix
-        if isinstance(matrix, Dense):
-            return (matrix.values, None), None
-        return (matrix.parts[-1].values, matrix.parts[-1].chunks), None
-
-    sharded = isinstance(X, ShardedMatrix)
-    return (X.split.run(counted, X, weights, parts=True) if sharded else counted(X, weights))[0]  # type: ignore[union-attr]
+    matrix = bind(X, weights)
+    matrix = matrix.local if isinstance(matrix, Sharded) else matrix
+    if isinstance(matrix, Dense):
+        return matrix.values, None
+    assert isinstance(matrix, Sparse)
+    return matrix.parts[-1].values, matrix.parts[-1].chunks
 
 
-@jax.jit
-def _extremes(values: Any) -> tuple[Any, Any]:
+@program
+def _extremes(values: Array) -> tuple[Array, Array]:
     return values.min(), jnp.where(jnp.isnan(values), jnp.inf, values).max()  # XLA's extremes can skip NaN
 
 
 def check_entries(
     X: Stored, weights: Weights | None, allow_negative: bool, first_row: int | None = None
-) -> Any:
+) -> Flag:
     """Raise for entries that cannot be fitted. If they are traced, return whether they can.
 
     A block of a stream has a `first_row`.
     """
-    stored = whole(X)
+    stored = joined_parts(X)
     values, chunks = (stored.values, stored.by_row) if isinstance(stored, SparseMatrix) else (stored, None)
     limits = np.finfo(X.dtype)
     # Sums of squares, and squares of small residuals, must stay in range.
     largest = np.sqrt(float(limits.max) / 10 / values.size)
     smallest = np.sqrt(float(limits.tiny)) * 1e5
 
-    def extremes(values: Any) -> Any:
-        if isinstance(values := readable(values), np.ndarray):
-            return values.min(), values.max()
-        return _extremes(values) if is_traced(values) else jax.device_get(eagerly(_extremes, values))
+    def extremes(values: Array) -> Sequence[Array]:
+        if isinstance(readable(values), np.ndarray):
+            return np.asarray(values).min(), np.asarray(values).max()
+        with eager_if_concrete(values):
+            return list(map(fetch, _extremes(values)))
 
-    def acceptable(low: Any, high: Any) -> Any:
+    def acceptable(low: Array, high: Array) -> Array:
         signs = (low >= -largest) if allow_negative else (low >= 0)
         visible = (high >= smallest) | (low <= -smallest) | ((high == 0) & (low == 0))
         return signs & (high <= largest) & visible
 
     if not is_traced(X) and acceptable(*extremes(values)):
-        return True
+        return np.True_
     if weights is not None:
-        values, chunks = eagerly(_counted, X, weights)
+        with eager_if_concrete(X, weights):
+            values, chunks = on_devices(X, _counted, devices_own)(X, weights)
     low, high = extremes(values)
     if is_traced(values) or acceptable(low, high):
         return acceptable(low, high)
@@ -94,7 +93,9 @@ def check_entries(
     )
 
 
-def _pieces(X: Stored, values: Any, chunks: Any, first_row: int) -> Iterator[tuple[int, np.ndarray, Any]]:
+def _pieces(
+    X: Stored, values: Array, chunks: Chunks | None, first_row: int
+) -> Iterator[tuple[int, np.ndarray, Chunks | None]]:
     """What this process can see, each piece with the number of its first row."""
     if not isinstance(X, ShardedMatrix):
         yield first_row, np.asarray(values), chunks
@@ -108,10 +109,14 @@ def _pieces(X: Stored, values: Any, chunks: Any, first_row: int) -> Iterator[tup
 
 
 def _name_a_bad_entry(
-    pieces: list[tuple[int, np.ndarray, Any]], allow_negative: bool, streamed: bool
+    pieces: list[tuple[int, np.ndarray, Chunks | None]], allow_negative: bool, streamed: bool
 ) -> None:
     remedies = REMEDIES | ({"NaN": STREAMED_NAN} if streamed else {})
-    tests: list[Any] = [np.isnan, np.isinf, lambda x: (x < 0) & (not allow_negative)]
+    tests: list[Callable[[np.ndarray], np.ndarray]] = [
+        np.isnan,
+        np.isinf,
+        lambda x: (x < 0) & (not allow_negative),
+    ]
     for what, test in zip(REMEDIES, tests, strict=True):
         for start, values, chunks in pieces:
             if (bad := test(values)).any():
@@ -120,7 +125,7 @@ def _name_a_bad_entry(
                 count = sum(test(piece[1]).sum() for piece in pieces)
                 raise EntryError(
                     "X",
-                    (start + int(row), column),
+                    (start + int(row), int(column)),
                     what,
                     f"{{entry}} is {what}{f' in {values.dtype}' if what == 'infinite' else ''} "
                     f"({count:,} such entries in {'its block' if streamed else 'all'}). {remedies[what]}",

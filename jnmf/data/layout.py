@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array, lax
-from jaxtyping import Bool, Float, Int
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Bool, Float, Int, PyTree
 
+from ..programs import Record
 from .platform import aligned, narrowed, on_cpu
 
 Slots = Float[Array, "chunks width"]
@@ -29,6 +31,8 @@ WIDTHS, LONG_ROWS = (4, 8, 16), (12, 48)
 BAND = 2**13
 # From here on, 16-bit columns save enough memory to be worth the kernels that widen them.
 MANY_CHUNKS = 2**15
+# Up to here a step is so cheap that sharing programs matters more than padding.
+FEW_CHUNKS = 2**11
 
 
 def take(a: Array, index: Array) -> Array:
@@ -38,12 +42,12 @@ def take(a: Array, index: Array) -> Array:
     return lax.gather(a, index, lines, (1, *a.shape[1:]), mode="promise_in_bounds")
 
 
-def take_slots(values: Slots, slots: Array, missing: Any = 0) -> Array:
+def take_slots(values: Slots, slots: Array, missing: ArrayLike = 0) -> Array:
     """The values at flat positions, where -1 stands for an entry that is not stored."""
     return jnp.where(slots >= 0, take(values.ravel(), jnp.maximum(slots, 0)), missing)
 
 
-class Chunks(eqx.Module):
+class Chunks(Record):
     """Where the stored entries are. Padding names the last column.
 
     Unless `banded`, they are sorted by row and column, which `find` and `window` need.
@@ -96,40 +100,43 @@ class Chunks(eqx.Module):
         return lax.while_loop(lambda carry: carry[0] < stop, place, (first, empty))[1]
 
 
-class SparseMatrix(eqx.Module):
+class SparseMatrix(Record):
     """A sparse matrix as a pytree: what `jnmf.prepare` returns. `values` is its one float leaf.
 
-    `flip` says where each entry of `by_column` is in `values`. A frozen matrix, which never gets weights or
-    other values, holds the values themselves there, and spares a fit its own copy of them.
+    Its entries by column are listed as their `positions` in `values`. A frozen matrix, which never gets
+    weights or other values, has the `column_values` instead, and spares a fit its own copy of them.
     """
 
     values: Slots
     by_row: Chunks
     by_column: Chunks
-    flip: Int[Array, "chunks width"] | Slots
+    positions: Int[Array, "chunks width"] | None
+    column_values: Slots | None
     shape: tuple[int, int] = eqx.field(static=True)
+
+    def __setstate__(self, saved: dict[str, PyTree]) -> None:
+        """Pickles of 0.2.1 have one field for both."""
+        vars(self).update({"positions": saved.pop("flip", None), "column_values": None} | saved)
 
     @property
     def dtype(self) -> np.dtype:
         return self.values.dtype
 
-    @property
-    def frozen(self) -> bool:
-        return self.flip.dtype.kind == "f"
-
     def turned(self, values: Slots) -> Slots:
         """`values`, in the order of `by_column`."""
-        assert values is self.values or not self.frozen
-        return self.flip if self.frozen else take_slots(values, self.flip)
+        if self.positions is not None:
+            return take_slots(values, self.positions)
+        assert values is self.values and self.column_values is not None
+        return self.column_values
 
     def with_values(self, values: Slots) -> "SparseMatrix":
-        assert not self.frozen
-        return SparseMatrix(values, self.by_row, self.by_column, self.flip, self.shape)
+        assert self.positions is not None
+        return replace(self, values=values)
 
-    def astype(self, dtype: Any) -> "SparseMatrix":
+    def astype(self, dtype: DTypeLike) -> "SparseMatrix":
         return self if dtype == self.dtype else self.with_values(self.values.astype(dtype))
 
-    def todense(self, missing: Any = 0) -> Array:
+    def todense(self, missing: ArrayLike = 0) -> Array:
         slots = self.by_row.window(jnp.int32(0), self.shape)
         return take_slots(self.values, slots, missing)
 
@@ -140,13 +147,13 @@ class SparseMatrix(eqx.Module):
         return scipy.sparse.csr_array((values[stored], index), shape=self.shape)
 
 
-def needs(matrix: Any) -> np.ndarray:
+def layout_sizes(matrix: scipy.sparse.csr_array) -> np.ndarray:
     """What sizes the layout of a CSR matrix. The greatest over several matrices suits them all."""
     columns = np.bincount(matrix.indices, minlength=matrix.shape[1])
-    return np.array([_needs(np.diff(matrix.indptr)), _needs(columns)])
+    return np.array([_sizes_of_side(np.diff(matrix.indptr)), _sizes_of_side(columns)])
 
 
-def _needs(lengths: np.ndarray) -> list[int]:
+def _sizes_of_side(lengths: np.ndarray) -> list[int]:
     """Which width is best, and then the number of chunks at each."""
     typical = lengths.sum() / max(int(np.count_nonzero(lengths)), 1)
     return [
@@ -155,30 +162,37 @@ def _needs(lengths: np.ndarray) -> list[int]:
     ]
 
 
-def lay_out(matrix: Any, dtype: np.dtype, sizes: Any = (None, None), frozen: bool = False) -> SparseMatrix:
+def lay_out(
+    matrix: scipy.sparse.csr_array, dtype: np.dtype, sizes: np.ndarray | None = None, frozen: bool = False
+) -> SparseMatrix:
     """The layout, in NumPy arrays, of a CSR matrix with sorted indices and no duplicates."""
-    by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1], sizes[0])
+    shape = int(matrix.shape[0]), int(matrix.shape[1])
+    by_row_sizes, by_column_sizes = (None, None) if sizes is None else sizes
+    by_row, stored = _cut(matrix.indptr, matrix.indices, matrix.shape[1], by_row_sizes)
     flat = narrowed(matrix.data, dtype)
     values = _spread(flat, stored, 0, dtype)
     if not frozen:
         flat = np.arange(stored.size, dtype=np.int32)[stored.ravel()]
     turned = scipy.sparse.csr_array((flat, matrix.indices, matrix.indptr), matrix.shape).tocsc()
     del flat
-    by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0], sizes[1])
-    flip = _spread(turned.data, stored, 0 if frozen else -1, turned.dtype)
+    by_column, stored = _cut(turned.indptr, turned.indices, matrix.shape[0], by_column_sizes)
+    listed_by_column = _spread(turned.data, stored, 0 if frozen else -1, turned.dtype)
     del turned, stored
     if on_cpu() and matrix.shape[0] > 4 * BAND:
         order = np.argsort(by_column.columns[:, 0] // BAND, kind="stable")
-        by_column, flip = jax.tree.map(
-            lambda a: _reordered(a, order), (replace(by_column, banded=True), flip)
+        by_column, listed_by_column = jax.tree.map(
+            lambda a: _reordered(a, order), (replace(by_column, banded=True), listed_by_column)
         )
-    return SparseMatrix(values, by_row, by_column, flip, (int(matrix.shape[0]), int(matrix.shape[1])))
+    positions, column_values = (None, listed_by_column) if frozen else (listed_by_column, None)
+    return SparseMatrix(values, by_row, by_column, positions, column_values, shape)
 
 
-def _cut(indptr: np.ndarray, indices: np.ndarray, columns: int, sizes: Any) -> tuple[Chunks, np.ndarray]:
+def _cut(
+    indptr: np.ndarray, indices: np.ndarray, columns: int, sizes: np.ndarray | None
+) -> tuple[Chunks, np.ndarray]:
     lengths = np.diff(indptr)
-    best, *totals = map(int, _needs(lengths) if sizes is None else sizes)
-    width, total = WIDTHS[best], bucket(totals[best], bits=4, least=64)
+    best, *totals = map(int, _sizes_of_side(lengths) if sizes is None else sizes)
+    width, total = WIDTHS[best], bucket(totals[best], bits=4 if totals[best] > FEW_CHUNKS else 2, least=64)
     if total * width > MAX_SLOTS:
         raise ValueError(f"{len(indices):,} stored entries are too many: the limit is about 1.8e9.")
     per_row = -(-lengths // width)

@@ -5,21 +5,23 @@ rows. On `X` they are `Wᵀ` and `H`; on `X.T` they swap.
 """
 
 import abc
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from ..numerics import Factor, PerRow, dot, gram
-from .platform import on_cpu, tile_cells
-from .tiles import Rows, window
+from ..numerics import Factor, Flag, Gram, PerRow, Tree, dot, epsilon, gram
+from ..programs import Record
+from .platform import factor_tile, tile_cells
+from .tiles import Rows, in_tiles, window
 
 VANISHES = -1
-# A factor that outgrows a CPU's caches is worked on in tiles that stay in them.
-LARGE_FACTOR, FACTOR_TILE = 2**22, 2**17
+# A total is rough if cancellation may have moved it by this share.
+ROUGH = 2e-4
 
 
 class Sum(NamedTuple):
@@ -35,7 +37,7 @@ class Sum(NamedTuple):
     degree: int | None = None
 
 
-class Matrix(eqx.Module):
+class Matrix(Record):
     """`X` together with its weights `Ω`. Entries of weight zero hold zero."""
 
     @property
@@ -44,7 +46,7 @@ class Matrix(eqx.Module):
 
     @property
     @abc.abstractmethod
-    def dtype(self) -> Any: ...
+    def dtype(self) -> np.dtype: ...
 
     @property
     @abc.abstractmethod
@@ -60,10 +62,10 @@ class Matrix(eqx.Module):
     def T(self) -> Self: ...
 
     @abc.abstractmethod
-    def unweighted(self) -> Self: ...
+    def unweighted(self) -> "Matrix": ...
 
     @abc.abstractmethod
-    def observed(self) -> Self:
+    def observed(self) -> "Matrix":
         """With weight one in each cell that has any."""
 
     @abc.abstractmethod
@@ -74,9 +76,27 @@ class Matrix(eqx.Module):
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         """All the `sums` in one pass, without ever holding all of `Y`."""
 
-    def total(self, F: Factor, G: Factor, request: Sum) -> Array:
-        """A plain sum over all rows, accurate even where it is far smaller than its terms."""
-        return self.reduce(F, G, request)[0].sum()
+    def is_rough(self, request: Sum, total: Array, mass: Array) -> Flag | None:
+        """Whether a `total` over data of this `mass` has cancelled, or `None` if it cannot.
+
+        Counting all zeros and then taking the stored cells back out cancels on a near-exact fit.
+        """
+        return has_cancelled(total, mass) if self.skips_zeros and request.degree else None
+
+    def recounted(self, F: Factor, G: Factor, request: Sum, total: Array, rough: Flag | None) -> Array:
+        """The `total` of a plain sum over all rows, taken again entry by entry if it is `rough`."""
+        if rough is None:
+            return total
+        X, F, G, first = lax.stop_gradient((self, F, G, total))
+
+        def recount(carry: tuple[Flag, Array]) -> tuple[Flag, Array]:
+            # Adding the flag (zero by now) keeps XLA from hoisting this work out of the loop.
+            again = F + (~carry[0]).astype(F.dtype)
+            return jnp.array(False), X.reduce(again, G, request._replace(degree=None))[0].sum()
+
+        # A loop and not a `cond`, which under `vmap` would always run.
+        _, accurate = lax.while_loop(lambda carry: carry[0], recount, (rough, first))
+        return lax.stop_gradient(accurate) + (total - first)
 
     def apply(self, request: Sum, shifted: bool = False) -> Array:
         """A sum that does not depend on `Y`."""
@@ -100,22 +120,33 @@ class Matrix(eqx.Module):
     def row_weights(self) -> PerRow:
         return self.project_weights(jnp.ones((1, self.shape[1]), self.dtype))[0]
 
-    def map_rows(self, fn: Callable[[Array, Array], Factor], per_row: Array, shared: Array) -> Factor:
-        """`fn(per_row, shared)`, which treats the rows, along the last axis, one by one."""
-        return fn(per_row, shared)
+    def map_rows(self, fn: Callable[[Array, Array], Array], per_row: Array, shared: Gram) -> Factor:
+        """`fn(per_row[..., i], shared)` for each row `i`, where `fn` holds some dozens of Gram matrices."""
+        count = per_row.shape[-1]
+        size = min(count, max(tile_cells() // (64 * shared.size), 2))
+        each = jax.vmap(fn, in_axes=(-1, None), out_axes=-1)
+        if size == count:
+            return each(per_row, shared)
+        return in_tiles(lambda rows, _: each(rows.of(per_row), shared), per_row[0], count, size)
 
     def cut(self, rows: Rows) -> Self:
         """Some rows, as a matrix that cannot be transposed or cut again."""
         raise NotImplementedError
 
-    def tile_rows(self, rank: int) -> int:
-        """How many rows of a factor are best worked on at a time."""
-        n = self.shape[0]
-        return min(n, max(FACTOR_TILE // rank, 1)) if on_cpu() and n * rank > LARGE_FACTOR else n
+    def tile_rows(self, rank: int, count: int) -> int:
+        """How many of a factor's `count` rows are best worked on at a time."""
+        return factor_tile(rank, count)
 
-    def gram(self, F: Factor) -> Array:
-        """`F Fᵀ`, for a factor along the rows."""
-        n, size = self.shape[0], self.tile_rows(len(F))
+    def in_tiles_of_rows(self, fn: Callable[[Rows, Tree], Tree], rank: int) -> Callable[[Tree], Tree] | None:
+        """`fn` as an update of arrays along the rows, made a tile at a time; or `None` if they are few."""
+        count, columns = self.shape
+        # Each tile passes over all of the other factor, so it must not be much smaller than that.
+        size = max(self.tile_rows(rank, count), columns // 4)
+        return None if size >= count else functools.partial(in_tiles, fn, count=count, size=size)
+
+    def gram(self, F: Factor) -> Gram:
+        """`F Fᵀ`, for either factor."""
+        n, size = F.shape[1], self.tile_rows(*F.shape)
         if size == n:
             return gram(F)
         lines = F.T  # as a sparse product gives them, and as the next one needs them
@@ -124,9 +155,10 @@ class Matrix(eqx.Module):
             0, n // size, lambda i, total: total + gram(window(lines, i * size, size, 0).T), rest
         )
 
-    def cut_projection(self, rows: Rows, G: Factor, projection: Factor) -> Factor:
-        """The part of `project(G)` that belongs to `rows`."""
-        return rows.of(projection)
+
+def has_cancelled(total: Array, mass: Array) -> Flag:
+    """Whether a `total` of terms as large as this `mass` is too small to be trusted."""
+    return epsilon(total) * mass > ROUGH * total
 
 
 class Tile(NamedTuple):
@@ -153,7 +185,9 @@ def reduce_tiles(
     """`Matrix.reduce` over dense tiles of `rows`. If `flipped`, those are rows of the transpose."""
     along, across = (G, F) if flipped else (F, G)
     n = along.shape[1]
-    tiles = min(n, -(-n * across.shape[1] // tile_cells()))
+    # Products want large tiles. Plain sums do not, and each call of a program pays for the room anew.
+    cells = tile_cells() // (4 if all(s.onto is None for s in sums) else 1)
+    tiles = min(n, -(-n * across.shape[1] // cells))
     size = -(-n // tiles)
 
     def add_tile(totals: tuple[Array, ...], first: Array) -> tuple[tuple[Array, ...], None]:

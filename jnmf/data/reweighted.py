@@ -1,8 +1,9 @@
 """Weights on whole rows and columns, applied to a matrix's sums so that nothing is stored for its entries."""
 
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
+import numpy as np
 from jax import Array
 
 from ..numerics import Factor, PerRow
@@ -22,7 +23,7 @@ class Reweighted(Matrix):
         return self.inner.shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.inner.dtype
 
     @property
@@ -37,10 +38,10 @@ class Reweighted(Matrix):
     def T(self) -> Self:
         return type(self)(self.inner.T, self.columns, self.rows)
 
-    def unweighted(self) -> Any:
+    def unweighted(self) -> Matrix:
         return self.inner.unweighted()
 
-    def observed(self) -> Any:
+    def observed(self) -> Matrix:
         return self.inner.observed()
 
     def shifted(self, offset: PerRow | None) -> Self:
@@ -60,5 +61,5 @@ class Reweighted(Matrix):
     def cut(self, rows: Rows) -> Self:
         return replace(self, inner=self.inner.cut(rows), rows=rows.of(self.rows))
 
-    def tile_rows(self, rank: int) -> int:
-        return self.inner.tile_rows(rank)
+    def tile_rows(self, rank: int, count: int) -> int:
+        return self.inner.tile_rows(rank, count)

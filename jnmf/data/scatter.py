@@ -1,10 +1,9 @@
 """Making a CSR matrix dense on an accelerator, so that only its stored entries travel there."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
 from .platform import narrowed, put
@@ -14,7 +13,7 @@ PIECE = 2**22
 
 
 @jax.ensure_compile_time_eval()
-def scatter(matrix: Any, dtype: np.dtype) -> Array:
+def scatter(matrix: scipy.sparse.csr_array, dtype: np.dtype) -> Array:
     size, values = min(PIECE, matrix.shape[0] * matrix.shape[1]), narrowed(matrix.data, dtype)
     dense = jnp.zeros(matrix.shape, dtype)
     for start in range(0, matrix.nnz, size):

@@ -2,14 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.sharding import PartitionSpec as P
+from jaxtyping import PyTree
 
-from ..numerics import Factor, PerRow
+from ..numerics import Factor, Gram, PerRow
 from .dense import Dense
 from .devices import Split
 from .matrix import Matrix, Sum
@@ -31,7 +33,7 @@ class Sharded(Matrix):
         return shape[::-1] if self.flipped else shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.local.dtype
 
     @property
@@ -69,15 +71,6 @@ class Sharded(Matrix):
         totals = self._map(local, F, (G, *ontos), flat, guard=True)
         return tuple(total[0] if hide else total for total, hide in zip(totals, hidden, strict=True))
 
-    def total(self, F: Factor, G: Factor, request: Sum) -> Array:
-        if self.flipped or not request.degree:
-            return super().total(F, G, request)
-
-        def local(X: Matrix, F: Factor, G: Factor) -> tuple[Array]:
-            return (X.total(F, G, request)[None],)
-
-        return self._map(local, F, (G,), [True], guard=True, trim=False)[0].sum()
-
     def project(self, G: Factor) -> Factor:
         return self._map(lambda X, _, G: (X.project(G),), None, (G,), [False])[0]
 
@@ -86,29 +79,30 @@ class Sharded(Matrix):
             return super().project_weights(G)
         return self._map(lambda X, _, G: (X.project_weights(G),), None, (G,), [False])[0]
 
-    def map_rows(self, fn: Callable[[Array, Array], Factor], per_row: Array, shared: Array) -> Factor:
-        def local(_: Matrix, lines: Array, shared: Array) -> tuple[Array]:
-            return (fn(lines.reshape(*per_row.shape[:-1], -1), shared),)
+    def map_rows(self, fn: Callable[[Array, Array], Array], per_row: Array, shared: Gram) -> Factor:
+        def local(X: Matrix, lines: Array, shared: Array) -> tuple[Array]:
+            return (X.map_rows(fn, lines.reshape(*per_row.shape[:-1], -1), shared),)
 
         return self._map(local, per_row.reshape(-1, per_row.shape[-1]), (shared,), [False])[0]
 
-    def tile_rows(self, rank: int) -> int:
-        return self.shape[0]  # a tile would lie on one device
+    def tile_rows(self, rank: int, count: int) -> int:
+        return count  # a tile would lie on one device
 
     def _map(
         self,
         fn: Callable[..., tuple[Array, ...]],
         own: Factor | None,
-        others: tuple[Any, ...],
+        others: tuple[Array | None, ...],
         flat: list[bool],
         guard: bool = False,
-        trim: bool = True,
     ) -> tuple[Array, ...]:
         """`fn(X, own, *others)` on each device, for `own` along the rows of this matrix and `others`
         along its columns. `flat` says which results are vectors."""
         split = self.split
 
-        def local(X: Matrix, offset: Any, real: Array, by_sample: Any, by_feature: Any) -> tuple[Array, ...]:
+        def local(
+            X: Matrix, offset: PerRow | None, real: PerRow, by_sample: PyTree, by_feature: PyTree
+        ) -> tuple[Array, ...]:
             X = (X.unweighted() if self.plain else X).shifted(offset)
             if guard and split.padding and isinstance(X, Dense) and not X.weighted:
                 X = replace(X, weights=real[:, None])  # a loss may be infinite at the zeros of the padding
@@ -126,4 +120,4 @@ class Sharded(Matrix):
             tuple(None if F is None else split.padded(F, 1) for F in by_sample),
             by_feature,
         )
-        return tuple(map(split.trimmed, totals)) if trim and not self.flipped else totals
+        return tuple(map(split.trimmed, totals)) if not self.flipped else totals

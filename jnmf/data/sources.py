@@ -1,17 +1,17 @@
 """Data that is read some rows at a time, because it is not in memory or belongs to other processes."""
 
 import mmap
-from typing import Any
 
 import numpy as np
 import scipy.sparse
 
+from ..inputs import HostMatrix, MatrixLike
 from .devices import ShardedMatrix
 from .layout import SparseMatrix
 from .stored import as_matrix, canonical, check_shape
 
 
-def as_source(X: Any) -> Any:
+def as_source(X: MatrixLike) -> MatrixLike:
     """`X` as something with a shape, whose rows can be sliced. Nothing is read."""
     if hasattr(X, "X") and not hasattr(X, "iloc"):  # an AnnData, or a table that was read
         X = X.X
@@ -26,12 +26,12 @@ def as_source(X: Any) -> Any:
     return X
 
 
-def read_rows(source: Any, start: int, stop: int) -> Any:
+def read_rows(source: MatrixLike, start: int, stop: int) -> HostMatrix:
     rows = source[start:stop]
     return canonical(as_matrix(rows, "X")) if scipy.sparse.issparse(rows) else as_matrix(rows, "X")
 
 
-def filled_up(rows: Any, size: int, kept: int) -> Any:
+def filled_up(rows: HostMatrix, size: int, kept: int) -> HostMatrix:
     """The first `kept` of some dense or CSR rows, and then empty ones, `size` in all."""
     if kept == size:
         return rows
@@ -42,7 +42,7 @@ def filled_up(rows: Any, size: int, kept: int) -> Any:
     return scipy.sparse.csr_array((rows.data, rows.indices, indptr), (size, rows.shape[1]))
 
 
-def release(source: Any) -> None:
+def release(source: MatrixLike) -> None:
     """Hand back the pages of a memory map, which would otherwise count as the process's memory."""
     private = getattr(source, "mode", "c") == "c"  # its changes exist nowhere else
     while isinstance(source, np.ndarray):

@@ -3,22 +3,21 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
-from ..numerics import Factor, PerRow, dot, epsilon, indicator
+from ..numerics import Factor, PerRow, dot, indicator
 from .layout import Chunks, Slots, take, take_slots
 from .matrix import Matrix, Sum, Tile, evaluate, reduce_tiles
 from .platform import on_cpu, tile_chunks
 from .tiles import Rows, window
 
-# A total is recomputed entry by entry when cancellation leaves it less accurate than this.
-TOTAL_ACCURACY = 1e-4
 # In a smaller tile, fused products save less than they take to compile.
 FUSED_SLOTS = 2**12
 
@@ -73,7 +72,7 @@ class Sparse(Matrix):
         return self.size
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.parts[0].values.dtype
 
     @property
@@ -113,9 +112,6 @@ class Sparse(Matrix):
             self, background=background, size=(rows.size, self.size[1]), offset=offset, first=rows.start
         )
 
-    def cut_projection(self, rows: Rows, G: Factor, projection: Factor) -> Factor:
-        return self.cut(rows).project(G)  # as fast, and the whole is then never formed
-
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         structured = self.offset is None and all(s.degree is not None for s in sums)
         if self.background is not None and not structured:
@@ -131,25 +127,7 @@ class Sparse(Matrix):
         start = jnp.full(self.size[0], zero * self.size[1])
         return self._add_rows(start, chunks, (fn(values) - zero).sum(axis=1))
 
-    def total(self, F: Factor, G: Factor, request: Sum) -> Array:
-        total = super().total(F, G, request)
-        if self.background is None or request.degree is None:
-            return total
-        # Counting all zeros and then taking the stored cells back out cancels on a near-exact fit.
-        X, F, G, rough = lax.stop_gradient((self, F, G, total))
-        noise = epsilon(F) * jnp.sum(X._zeros(F, G, request))
-
-        def recount(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            # Adding the flag (zero by now) keeps XLA from hoisting this work out of the loop.
-            again = F + (~carry[0]).astype(F.dtype)
-            return jnp.array(False), X.reduce(again, G, request._replace(degree=None))[0].sum()
-
-        # A loop and not a `cond`, which under `vmap` would always run.
-        start = (noise > TOTAL_ACCURACY * rough, rough)
-        _, accurate = lax.while_loop(lambda carry: carry[0], recount, start)
-        return lax.stop_gradient(accurate) + (total - rough)
-
-    def _zeros(self, F: Factor, G: Factor, request: Sum) -> Any:
+    def _zeros(self, F: Factor, G: Factor, request: Sum) -> Array | int:
         """The sum if every entry were an unstored zero."""
         fn, onto, degree = request
         if self.background is None or degree is None or degree < 0:
@@ -226,7 +204,9 @@ class Sparse(Matrix):
         for part in self.parts:
             slots = part.chunks.window(first, (size, self.size[1]))
             values = take_slots(part.values, slots, values)
-            weights = None if part.weights is None else take_slots(part.weights, slots, weights)
+            weights = (
+                None if part.weights is None or weights is None else take_slots(part.weights, slots, weights)
+            )
         return Tile(values, weights, None if self.offset is None else self.offset.block(start, size))
 
 
@@ -261,5 +241,5 @@ def predictions(chunks: Chunks, Ft: Array, Gt: Array) -> Slots:
     return lax.map(lambda tile: _predict(tile[0], tile[1], Ft, Gt), tiles).reshape(count, width)
 
 
-def ones(shape: tuple[int, int], dtype: Any) -> Outer:
+def ones(shape: tuple[int, int], dtype: DTypeLike) -> Outer:
     return Outer(jnp.ones((1, shape[0]), dtype), jnp.ones((1, shape[1]), dtype))

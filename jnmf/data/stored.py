@@ -1,6 +1,6 @@
 """From what users hold to what crosses `jit`: a JAX array, a `SparseMatrix` or a `ShardedMatrix`."""
 
-from typing import Any
+from dataclasses import replace
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from ..inputs import Table, as_real, check_indices, float_type
+from ..inputs import HostMatrix, MatrixLike, Table, as_real, check_indices, float_type
 from ..numerics import is_traced
 from .devices import ShardedMatrix
 from .layout import SparseMatrix, lay_out
@@ -25,7 +25,7 @@ DENSE_IS_SMALLER = 0.25
 SMALL_CELLS = 2**25
 
 
-def prepare(X: Any) -> Stored:
+def prepare(X: MatrixLike) -> Stored:
     """Convert `X` once, to a pytree that can cross `jit` and is accepted wherever `X` is.
 
     A SciPy matrix becomes a `SparseMatrix`, whose sizes are rounded up so that matrices of one
@@ -34,7 +34,7 @@ def prepare(X: Any) -> Stored:
     return as_stored(as_matrix(X, "X", sharded=True), densify=False)
 
 
-def as_matrix(X: Any, name: str, sharded: bool = False) -> Any:
+def as_matrix(X: MatrixLike, name: str, sharded: bool = False) -> MatrixLike:
     """`X` as something with a shape and a real dtype, checked but not yet copied. Its labels are dropped."""
     X = X if isinstance(X, Stored) else Table.of(X).X
     if isinstance(X, ShardedMatrix):
@@ -60,7 +60,7 @@ def check_shape(shape: tuple[int, ...], name: str) -> None:
         raise ValueError(f"{name} is empty: its shape is {shape}. It needs a row and a column.")
 
 
-def stored_bytes(X: Any) -> float:
+def stored_bytes(X: MatrixLike) -> float:
     """What a result of `as_matrix` takes on one device."""
     itemsize = float_type(X.dtype).itemsize
     if scipy.sparse.issparse(X):
@@ -70,24 +70,40 @@ def stored_bytes(X: Any) -> float:
     return float(X.shape[0]) * X.shape[1] * itemsize
 
 
-def as_stored(X: Any, densify: bool = True, sizes: Any = (None, None), frozen: bool = False) -> Stored:
-    """Put a result of `as_matrix` on the device; a sparse one as dense if that is fast and small."""
-    dtype = float_type(X.dtype)
-    if isinstance(X, Stored):
+def as_stored(
+    X: MatrixLike,
+    densify: bool = True,
+    sizes: np.ndarray | None = None,
+    frozen: bool = False,
+    shape: tuple[int, int] | None = None,
+) -> Stored:
+    """Put a result of `as_matrix` on the device; a sparse one as dense if that is fast and small.
+
+    Empty rows and columns fill it up to `shape`. `sizes` and `frozen` are those of the sparse layout.
+    """
+    dtype, grows = float_type(X.dtype), shape not in (None, X.shape)
+    if grows and isinstance(X, SparseMatrix):
+        return replace(X.astype(dtype), shape=shape or X.shape)
+    if isinstance(X, Stored) and not grows:
         return X if X.dtype == dtype else X.astype(dtype)
     require_memory(stored_bytes(X), f"A {X.shape[0]:,} x {X.shape[1]:,} matrix")
     if scipy.sparse.issparse(X):
         X = canonical(X)
-        if not (densify and better_dense(X)):
+        dense = densify and better_dense(X)
+        if shape is not None and grows:
+            X = scipy.sparse.csr_array(
+                (X.data, X.indices, np.pad(X.indptr, (0, shape[0] - X.shape[0]), "edge")), shape
+            )
+        if not dense:
             return jax.tree.map(lambda a: put(a, ours=True), lay_out(X, dtype, sizes, frozen))
         if not on_cpu():
             return scatter(X, dtype)
         X = X.toarray()
-    cast = narrowed(X, dtype)
+    cast = narrowed(np.asarray(X), dtype, shape)
     return put(cast, ours=not np.may_share_memory(cast, X))
 
 
-def better_dense(X: Any) -> bool:
+def better_dense(X: scipy.sparse.csr_array) -> bool:
     cells = X.shape[0] * X.shape[1]
     return X.nnz >= cells * (DENSE_IS_FASTER if cells <= SMALL_CELLS or not on_cpu() else DENSE_IS_SMALLER)
 
@@ -101,7 +117,7 @@ def with_values(X: Stored, values: Array) -> Stored:
     return eqx.tree_at(values_of, X, values)
 
 
-def canonical(X: Any) -> scipy.sparse.csr_array:
+def canonical(X: HostMatrix) -> scipy.sparse.csr_array:
     """CSR with sorted indices and no duplicates. The input is never modified."""
     check_indices(X, "The matrix")
     if X.dtype.kind != "f" and not getattr(X, "has_canonical_format", False):
@@ -113,7 +129,7 @@ def canonical(X: Any) -> scipy.sparse.csr_array:
     return X
 
 
-def on_host(X: Any, name: str = "X") -> Any:
+def on_host(X: MatrixLike, name: str = "X") -> HostMatrix:
     """A finite float64 NumPy array or CSR matrix, for the builders that run outside JAX."""
     X = as_matrix(X, name)
     if is_traced(X):

@@ -1,11 +1,12 @@
 """Updating arrays in place, a tile of rows at a time. Rows lie along the last axis."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from ..numerics import Tree
 
@@ -14,7 +15,7 @@ def window(a: Array, start: Array, size: int, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(a, start, size, axis, allow_negative_indices=False)
 
 
-def _by_row(a: Any) -> bool:
+def _by_row(a: ArrayLike) -> bool:
     return jnp.shape(a)[-1:] not in ((), (1,))
 
 
@@ -24,7 +25,7 @@ class Rows(NamedTuple):
     start: Array
     size: int
 
-    def of(self, tree: Any) -> Any:
+    def of(self, tree: Tree) -> Tree:
         """Their part of each array. What is the same for all rows stays whole."""
         return jax.tree.map(lambda a: window(a, self.start, self.size, a.ndim - 1) if _by_row(a) else a, tree)
 
@@ -35,10 +36,10 @@ def in_tiles(fn: Callable[[Rows, Tree], Tree], tree: Tree, count: int, size: int
     What is the same for all rows goes to each tile as it was, and comes back from the last.
     """
 
-    def tile(i: Any) -> Rows:
+    def tile(i: Array | int) -> Rows:
         return Rows(jnp.minimum(i * size, count - size), size)
 
-    def read(i: Any, result: Tree) -> Tree:
+    def read(i: Array | int, result: Tree) -> Tree:
         return tile(i).of(jax.tree.map(lambda first, now: now if _by_row(now) else first, tree, result))
 
     def update(i: Array, carry: tuple[Tree, Tree]) -> tuple[Tree, Tree]:

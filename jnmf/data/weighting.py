@@ -1,24 +1,28 @@
 """The weight of each entry, in forms that keep sparse data sparse."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax
 import numpy as np
 import scipy.sparse
 from jax import Array
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
-from ..inputs import NO_NAMES, Names, Table, non_negative, out_of_range, places, taken
-from ..numerics import is_traced
-from .devices import ShardedMatrix, Split, split_of, whole
+from ..inputs import NO_NAMES, MatrixLike, Names, Table, non_negative, out_of_range, places, taken
+from ..numerics import AnyArray, is_traced
+from ..programs import Record
+from .devices import ShardedMatrix, Split, joined_parts, split_of
 from .distribute import split_like
 from .layout import SparseMatrix
 from .stored import Stored, as_matrix, as_stored, canonical, values_of
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-class Weights(eqx.Module):
+
+class Weights(Record):
     """`Ω = (rowsᵀ columns) ∘ entries`, where a part that is `None` is all ones.
 
     `rows` and `columns` have one line per group: a single one for plain row and column weights,
@@ -31,6 +35,10 @@ class Weights(eqx.Module):
     entries: Stored | None = None
     background: Float[Array, ""] | None = None
     names: Names = eqx.field(static=True, default=NO_NAMES)
+
+    def parts(self) -> dict[str, PyTree]:
+        """Its arrays, under the names that files and checkpoints know."""
+        return {name: getattr(self, name) for name in ("rows", "columns", "entries", "background")}
 
     def named(self, names: Names) -> "Weights":
         """With these `names` where it has none of its own."""
@@ -61,24 +69,18 @@ class Weights(eqx.Module):
         """Whether a cell can have no weight while others of its row and its column have some."""
         return self.entries is not None or (self.rows is not None and len(self.rows) > 1)
 
-    def has_missing_cells(self) -> bool:
-        """For concrete weights. Sparse ones without a background count as having some."""
-        if isinstance(self.entries, SparseMatrix):
-            return self.background is None or not self.entries.to_scipy().data.all()
-        return self.can_miss_cells and (self.entries is None or not np.asarray(self.entries).all())
-
-    def times(self, rows: Any = None, columns: Any = None) -> "Weights":
+    def times(self, rows: AnyArray | None = None, columns: AnyArray | None = None) -> "Weights":
         """Multiplied by a number for each row, for each column, or both."""
         groups = max(1 if part is None else len(part) for part in (self.rows, self.columns))
 
-        def scaled(own: Any, factors: Any) -> Any:
+        def scaled(own: Array | None, factors: AnyArray | None) -> PyTree:
             if factors is None:
                 return own
             return factors[None].repeat(groups, axis=0) if own is None else own * factors[None]
 
         return replace(self, rows=scaled(self.rows, rows), columns=scaled(self.columns, columns))
 
-    def beside(self, split: Split | None) -> "Weights":
+    def on_devices_of(self, split: Split | None) -> "Weights":
         """With `entries` where the rows of `X` are."""
         return (
             self
@@ -100,7 +102,7 @@ class Weights(eqx.Module):
                 )
 
 
-def as_weights(weights: Any) -> Weights | None:
+def as_weights(weights: MatrixLike) -> Weights | None:
     """Read a `weights=` argument: a matrix, one row or column of one, or a pair of vectors."""
     if weights is None or isinstance(weights, Weights):
         return weights
@@ -113,7 +115,7 @@ def as_weights(weights: Any) -> Weights | None:
     return _bare_weights(table.X).named(table.names)
 
 
-def index_of(vector: Any) -> Any:
+def index_of(vector: MatrixLike) -> "pd.Index | None":
     """The names of a pandas Series."""
     return vector.index if hasattr(vector, "iloc") else None
 
@@ -130,7 +132,7 @@ def reordered(matrix: Stored, rows: np.ndarray | None, columns: np.ndarray | Non
     )
 
 
-def _bare_weights(weights: Any) -> Weights:
+def _bare_weights(weights: MatrixLike) -> Weights:
     if not is_sparse(weights) and (split_of(weights) is None or 1 in weights.shape):
         weights = non_negative(
             weights.gathered() if isinstance(weights, ShardedMatrix) else weights, "weights"
@@ -147,11 +149,11 @@ def _bare_weights(weights: Any) -> Weights:
     return Weights(entries=non_negative_matrix(weights, "weights"))
 
 
-def is_sparse(matrix: Any) -> bool:
-    return isinstance(whole(matrix), SparseMatrix) or scipy.sparse.issparse(matrix)
+def is_sparse(matrix: MatrixLike) -> bool:
+    return isinstance(joined_parts(matrix), SparseMatrix) or scipy.sparse.issparse(matrix)
 
 
-def non_negative_matrix(matrix: Any, name: str) -> Stored:
+def non_negative_matrix(matrix: MatrixLike, name: str) -> Stored:
     """A dense or sparse matrix on the device, checked unless it is traced. Sparse stays sparse."""
     matrix = as_matrix(matrix, name, sharded=True)
     if split_of(matrix) is not None:
@@ -172,14 +174,14 @@ def non_negative_matrix(matrix: Any, name: str) -> Stored:
     return stored
 
 
-def read_adjacency(adjacency: Any) -> tuple[Any, Any]:
+def read_adjacency(adjacency: MatrixLike) -> tuple[MatrixLike, "pd.Index | None"]:
     """The matrix, with its columns in the order of its rows, and the names of its nodes."""
     table = Table.of(adjacency)
     nodes = table.features if table.samples is None else table.samples
     return table.in_order(Names(None, nodes), "the adjacency"), nodes
 
 
-def adjacency_in_order(adjacency: Any, nodes: Any) -> Any:
+def adjacency_in_order(adjacency: MatrixLike, nodes: "pd.Index | None") -> MatrixLike:
     matrix, own = read_adjacency(adjacency)
     return Table(matrix, own, own).in_order(Names(nodes, nodes), "the adjacency")
 

@@ -3,10 +3,11 @@
 from .adjoint import Implicit, Unrolled
 from .alignment import objective_for, start_in_order, with_features
 from .api import factorize, transform
-from .arguments import FACTOR_COPIES, check_objective, read_factor
-from .job import Job
+from .arguments import FACTOR_COPIES, check_negative, read_factor, read_job
+from .job import Job, report
+from .loop import State, iterate_traced
 from .online import Online, Tally
-from .result import CHECKS, Fit, Status, status_of
-from .solve import ROUGH
-from .stopping import Score, Tolerance, is_settled
+from .result import Fit, Init, Status, status_of
+from .running import run, shared_start
+from .stopping import CHECKS, MAX_STEPS, STRIDE, StoppingRule, Values, next_check, recorded
 from .warmup import has_traps

@@ -1,21 +1,26 @@
 """How a fit is differentiated."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
-from ..numerics import epsilon, root
-from ..objectives import H_SIDE, ROUNDING, SIDES, W_SIDE, Order, Pair
-from ..solvers import default_solver, independence
+from ..data import on_devices
+from ..numerics import ROUNDING, Tree, epsilon, root
+from ..objectives import H_SIDE, SIDES, W_SIDE, LossTerm, Pair
+from ..programs import Result, Skeleton, large_program, split_arrays
+from ..solvers import independence, precise_solver
 from .coefficients import solve_new_rows
-from .loop import Run, advance, begin, resume
+from .job import Job, by_sample, report
+from .loop import State, Walk, check, iterate, one_step, start
+from .result import Fit
 from .sensitivity import sensitivity, snap
-from .solve import Inputs
-from .stopping import Tolerance
+from .stopping import STRIDE, StoppingRule, next_check
 
 # Components count as dependent if their `independence` is under this many rounding errors.
 DEPENDENT_ROUNDINGS = 100
@@ -38,6 +43,9 @@ class Implicit:
     max_steps: int = 5_000
     max_iterations: int = 2_000
 
+    def tol_for(self, loss: LossTerm) -> float:
+        return self.tol or (1e-5 if loss.squared else 1e-4)
+
 
 @dataclass(frozen=True)
 class Unrolled:
@@ -47,45 +55,89 @@ class Unrolled:
     """
 
 
-@dataclass(frozen=True)
-class Rule:
-    """An `Implicit` for one problem: `sides` are the factors that were solved for."""
-
-    adjoint: Implicit
-    order: Order
-    sides: tuple[int, ...]
-
-
-def constant(tree: Any) -> Any:
+def constant(tree: Tree) -> Tree:
     """`stop_gradient` that leaves concrete leaves concrete."""
     return jax.tree.map(lambda a: lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a, tree)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def solution(rule: Rule, inputs: Inputs, pair: Pair, value: Array) -> tuple[Pair, Array]:
-    """`pair` and its `value`, with the derivatives that they have as the solution for `inputs`."""
+def run_unrolled(job: Job, steps: int) -> Fit:
+    if not job.solver.unrolls:
+        raise ValueError(
+            f"{type(job.solver).__name__} cannot be unrolled, as its half-steps have no fixed "
+            "length. Use HALS(), or adjoint=Implicit()."
+        )
+    return on_devices(job.X, _unrolled, by_sample)(job, steps)
+
+
+@large_program
+def _unrolled(job: Job, steps: int) -> Fit:
+    """`iterate`, in loops of fixed length that reverse mode can differentiate."""
+    problem, solver = job.problem(), job.solver
+    state = job.first_state(problem)
+    last_step = state.steps + steps
+
+    def stretch(state: State, _: None) -> tuple[State, None]:
+        due = jnp.minimum(next_check(state.checked), jnp.minimum(state.steps + STRIDE, last_step))
+        advance = functools.partial(one_step, replace(problem, slopes=state.anchor.slopes), solver, False)
+
+        def once(walk: Walk, i: Array) -> tuple[Walk, None]:
+            return lax.cond(state.steps + i < due, advance, lambda _, walk: walk, i, walk), None
+
+        walk, _ = lax.scan(jax.checkpoint(once, prevent_cse=False), state.walk, jnp.arange(STRIDE))
+        return check(problem, solver, job.rule, state.but(walk=walk, steps=due)), None
+
+    # One stretch measures the start, and one may be cut short by a check.
+    state, _ = lax.scan(jax.checkpoint(stretch, prevent_cse=False), state, length=steps // STRIDE + 3)
+    fit, loss = report(job, state), problem.X.reduce(*state.best.pair, problem.loss.entries)[0].sum()
+    value = problem.value(state.best.pair, loss)
+    return replace(fit, value=with_derivative_of(fit.value, value), loss=with_derivative_of(fit.loss, loss))
+
+
+def with_derivatives(adjoint: Implicit, job: Job, fit: Fit) -> Fit:
+    """The `fit`, with the derivatives that it has as the solution of the `job`."""
+    pair, value = as_solution(adjoint, job, (fit.W.T, fit.H), fit.value)
+    problem = job.problem()
+    if problem.shrinkage is None:
+        loss = with_derivative_of(fit.loss, value - problem.penalty(pair))
+    else:
+        loss = with_derivative_of(fit.loss, problem.X.reduce(*pair, problem.loss.entries)[0].sum())
+    return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss)
+
+
+def as_solution(adjoint: Implicit, job: Job, pair: Pair, value: Array) -> tuple[Pair, Array]:
+    """`pair` and its `value`, with their derivatives. For new rows, `H` is given and not solved for."""
+    arrays, skeleton = split_arrays(
+        replace(job, init="auto", key=None, rule=constant(job.rule), solver=constant(job.solver))
+    )
+    return _solution(adjoint, skeleton, arrays, pair, value)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _solution(
+    adjoint: Implicit, skeleton: Skeleton, arrays: list[Array], pair: Pair, value: Array
+) -> tuple[Pair, Array]:
     return pair, value
 
 
-@functools.partial(solution.defjvp, symbolic_zeros=True)
-def _solution_jvp(rule: Rule, primals: Any, tangents: Any) -> Any:
-    inputs, pair, _ = primals
+@functools.partial(_solution.defjvp, symbolic_zeros=True)
+def _solution_jvp(adjoint: Implicit, skeleton: Skeleton, primals: PyTree, tangents: PyTree) -> PyTree:
+    arrays, pair, _ = primals
     moving = _moving((tangents[0], tangents[1][H_SIDE]))
-    return solution(rule, *primals), _tangents(rule, inputs, pair, moving)
+    return _solution(adjoint, skeleton, *primals), _tangents(adjoint, skeleton, arrays, pair, moving)
 
 
-def _moving(tangents: Any) -> list[Any]:
+def _moving(tangents: PyTree) -> list[Array | None]:
     """The leaves, with `None` for those that are known to be zero, so they cost nothing."""
     zero = jax.custom_derivatives.SymbolicZero
     leaves = jax.tree.leaves(tangents, is_leaf=lambda t: isinstance(t, zero))
     return [None if isinstance(t, zero) or t.dtype == jax.dtypes.float0 else t for t in leaves]
 
 
-def _pushforward(fn: Any, point: Any, moving: list[Any]) -> Any:
+def _pushforward(fn: Callable[[PyTree], Result], point: PyTree, moving: list[Array | None]) -> Result:
     """The change of `fn(point)` for the changes in `moving`."""
     leaves, structure = jax.tree.flatten(point)
 
-    def of_moving(values: list[Any]) -> Any:
+    def of_moving(values: list[Array | None]) -> Result:
         merged = [leaf if value is None else value for leaf, value in zip(leaves, values, strict=True)]
         return fn(jax.tree.unflatten(structure, merged))
 
@@ -93,74 +145,80 @@ def _pushforward(fn: Any, point: Any, moving: list[Any]) -> Any:
     return jax.jvp(of_moving, (at,), (moving,))[1]
 
 
-@jax.jit(static_argnums=0)
-def _tangents(rule: Rule, inputs: Inputs, pair: Pair, moving: list[Any]) -> tuple[Pair, Array]:
-    fixed_inputs, fixed_pair = constant((inputs, pair))
-    polished, kkt, doubt = _polish(rule, fixed_inputs, fixed_pair)
-    polished = snap(fixed_inputs.problem(rule.order).near(polished), polished, rule.sides)
-    if rule.sides != SIDES:
+@large_program
+def _tangents(
+    adjoint: Implicit, skeleton: Skeleton, arrays: list[Array], pair: Pair, moving: list[Array | None]
+) -> tuple[Pair, Array]:
+    job = skeleton.filled(arrays)
+    sides = SIDES if job.new_rows is None else (W_SIDE,)
+    held, held_pair = constant((job, pair))
+    polished, kkt, uncertainty = (_polished_fit if sides == SIDES else _polished_rows)(
+        adjoint, held, held_pair
+    )
+    polished = snap(held.problem().near(polished), polished, sides)
+    if sides != SIDES:
         polished = polished[W_SIDE], pair[H_SIDE]
     # For higher derivatives, the polished point moves with the inputs too.
-    again = replace(rule, adjoint=replace(rule.adjoint, max_steps=0))
-    polished, _ = solution(again, inputs, polished, kkt.sum())
+    polished, _ = as_solution(replace(adjoint, max_steps=0), job, polished, kkt.sum())
 
-    def conditions(point: tuple[Inputs, Array]) -> tuple[Pair, tuple[Array, ...], Array]:
-        problem = point[0].problem(rule.order)
-        W, H = polished[W_SIDE], polished[H_SIDE] if rule.sides == SIDES else point[1]
+    def conditions(point: tuple[list[Array], Array]) -> tuple[Pair, tuple[Array, ...], Array]:
+        problem = skeleton.filled(point[0]).problem()
+        W, H = polished[W_SIDE], polished[H_SIDE] if sides == SIDES else point[1]
         at = problem.feasible[W_SIDE].enter(W), problem.feasible[H_SIDE].enter(H)
         near = problem.near(at)
-        gradients = tuple(near.half(side, at).gradient(at[side]) for side in rule.sides)
+        gradients = tuple(near.subproblem(side, at).gradient(at[side]) for side in sides)
         return (at, gradients, problem.value(at, problem.X.reduce(*at, problem.loss.entries)[0]))
 
     # The objective is level in the factors, so its own change needs no solve.
-    direct, forces, value = _pushforward(conditions, (inputs, pair[H_SIDE]), moving)
-    limit = rule.adjoint.max_iterations
-    changes = sensitivity(inputs.problem(rule.order), polished, rule.sides, forces, kkt, doubt, limit)
-    moved = dict(zip(rule.sides, changes, strict=True))
+    direct, forces, value = _pushforward(conditions, (arrays, pair[H_SIDE]), moving)
+    changes = sensitivity(job.problem(), polished, sides, forces, kkt, uncertainty, adjoint.max_iterations)
+    moved = dict(zip(sides, changes, strict=True))
     return (direct[W_SIDE] + moved[W_SIDE], direct[H_SIDE] + moved.get(H_SIDE, 0)), value
 
 
-def _polish(rule: Rule, inputs: Inputs, pair: Pair) -> tuple[Pair, Array, Array]:
-    """The pair solved tightly, with its residual against the misfit and against the data's size."""
-    problem, objective = inputs.problem(rule.order), inputs.objective
-    tol = rule.adjoint.tol or (1e-5 if problem.loss.squared else 1e-4)
-    size, solver = problem.sizes[W_SIDE], default_solver(objective)
-    if rule.sides != SIDES:
-        pair = (
-            solve_new_rows(problem, solver, pair, tol, rule.adjoint.max_steps, warm=True)[0],
-            pair[H_SIDE],
-        )
-        loss, gain = problem.near(pair).half(W_SIDE, pair).survey(pair[W_SIDE])
-        return (
-            pair,
-            root(gain / jnp.maximum(size.misfit(loss), 1e-37)),
-            root(gain / jnp.maximum(size.mass, 1e-37)),
-        )
-    size = size.total()
-    loss = problem.X.reduce(*pair, problem.loss.entries)[0].sum()
-    share = root(size.misfit(loss) / jnp.maximum(size.mass, 1e-37))
-    reachable = jnp.maximum(tol, ROUNDING * epsilon(loss) / share)
-    limit = jnp.int32(rule.adjoint.max_steps)
+def _polished_rows(adjoint: Implicit, job: Job, pair: Pair) -> tuple[Pair, Array, Array]:
+    """`W` solved tightly, with each row's residual against its misfit and against its size."""
+    problem, limit = job.problem(), np.int32(adjoint.max_steps)
+    pair = (
+        solve_new_rows(problem, job.solver, pair, adjoint.tol_for(problem.loss), limit, warm=True)[0],
+        pair[H_SIDE],
+    )
+    (loss, gain), size = (
+        problem.near(pair).subproblem(W_SIDE, pair).survey(pair[W_SIDE]),
+        problem.sizes[W_SIDE],
+    )
+    return (
+        pair,
+        root(gain / jnp.maximum(size.misfit(loss), 1e-37)),
+        root(gain / jnp.maximum(size.mass, 1e-37)),
+    )
 
-    def stage(extra: Array, run: Run) -> Run:
+
+def _polished_fit(adjoint: Implicit, job: Job, pair: Pair) -> tuple[Pair, Array, Array]:
+    """The pair solved tightly, with its residual against the misfit and against the data's size."""
+    problem, solver = job.problem(), precise_solver(job.solver, job.objective)
+    size, loss = problem.sizes[W_SIDE].total(), problem.X.reduce(*pair, problem.loss.entries)[0].sum()
+    share = root(size.misfit(loss) / jnp.maximum(size.mass, 1e-37))
+    reachable = jnp.maximum(adjoint.tol_for(problem.loss), ROUNDING * epsilon(loss) / share)
+    rule = StoppingRule(reachable, jnp.inf, np.int32(adjoint.max_steps))
+
+    def stage(extra: Array, state: State) -> State:
         # The residual cannot see the flattest directions, which shape the derivative most. They
         # keep converging, so the steps go on for half as long again.
-        end = jnp.where(extra, jnp.minimum(run.state.steps * 3 // 2, limit), limit)
-        return advance(problem, solver, run, Tolerance(jnp.where(extra, 0, reachable), jnp.inf), end)
+        last_step = jnp.where(extra, jnp.minimum(state.steps * 3 // 2, rule.max_steps), rule.max_steps)
+        state = state.but(last_step=last_step, finished=np.False_)
+        return iterate(problem, solver, rule._replace(tol=jnp.where(extra, 0, reachable)), state)
 
-    run = lax.fori_loop(0, 2, stage, resume(begin(problem, solver, pair, None)))
+    best = lax.fori_loop(0, 2, stage, start(problem, solver, rule, pair)).best
     # Components that are dependent to within rounding have no unique solution, however small the residual.
     blur = DEPENDENT_ROUNDINGS * epsilon(loss)
-    dependent = jnp.minimum(*map(independence, run.best)) < blur
-    return run.best, run.score.kkt, jnp.maximum(run.score.kkt * share, blur * dependent)
+    dependent = jnp.minimum(*map(independence, best.pair)) < blur
+    return best.pair, best.score.kkt, jnp.maximum(best.score.kkt * share, blur * dependent)
 
 
 @jax.custom_jvp
-def like(value: Array, *parts: Array) -> Array:
-    """`value`, with the derivative of the sum of `parts`."""
+def with_derivative_of(value: Array, other: Array) -> Array:
     return value
 
 
-@like.defjvp
-def _like_jvp(primals: Any, tangents: Any) -> Any:
-    return like(*primals), sum(tangents[1:])
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))

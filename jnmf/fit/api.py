@@ -1,46 +1,57 @@
 """`factorize` and `transform`."""
 
-import functools
+import operator
 import warnings
 from dataclasses import replace
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from ..data import Weights, check_entries, name_unobserved, over_devices
-from ..inputs import Table, all_non_negative, as_real, non_negative, numbered, scalar, whole_number
-from ..numerics import is_traced
-from ..objectives import FROBENIUS, H_SIDE, SIDES, W_SIDE, Objective, Profile
-from ..programs import program
-from ..solvers import Solver, default_solver
-from .adjoint import Implicit, Rule, Unrolled, constant, like, solution
+from ..data import Matrix, Weights, check_entries, name_unobserved, on_devices
+from ..inputs import (
+    KeyLike,
+    MatrixLike,
+    Table,
+    all_non_negative,
+    as_real,
+    non_negative,
+    numbered,
+    scalar,
+    whole_number,
+)
+from ..numerics import Factor, Flag, is_traced
+from ..objectives import FROBENIUS, H_SIDE, W_SIDE, NewRows, Objective, Term, as_objective
+from ..programs import eager_if_concrete, is_tracing, possibly, program
+from ..solvers import Solver, is_built_in
+from .adjoint import Implicit, Unrolled, as_solution, constant, run_unrolled, with_derivatives
 from .alignment import objective_for, with_features
-from .arguments import read_factor, read_problem, read_steps
+from .arguments import read_data, read_factor, read_job, read_steps
 from .coefficients import ROW_LIMIT, solve_new_rows
-from .job import Job
-from .result import Fit, Status
-from .solve import Controls, Inputs
+from .job import Job, by_sample
+from .result import Fit, Init, Status
+from .running import run
+from .stopping import StoppingRule
 
 IMPLICIT = Implicit()
 UNROLLED_STEPS = 100
 
 
 def factorize(
-    X: Any,
+    X: MatrixLike,
     rank: int,
-    objective: Objective = FROBENIUS,
+    objective: Objective | Term = FROBENIUS,
     *,
     solver: Solver | None = None,
-    init: Any = "auto",
-    key: Any = None,
+    init: Init = "auto",
+    key: KeyLike = None,
     normalize: str | None = "auto",
-    fixed: Any = None,
-    tol: Any = None,
-    max_steps: Any = None,
+    fixed: MatrixLike = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
     adjoint: Implicit | Unrolled = IMPLICIT,
     allow_negative: bool = False,
 ) -> Fit:
@@ -70,28 +81,19 @@ def factorize(
     Raises:
         ValueError: For bad input. Traced input that is bad sets `fit.status` instead.
     """
-    job = Job.of(
-        X,
-        rank,
-        objective,
-        solver=solver,
-        init=init,
-        key=key,
-        normalize=normalize,
-        fixed=fixed,
-        tol=tol,
-        max_steps=max_steps,
-        allow_negative=allow_negative,
-    )
+    options: dict[str, Any] = {"solver": solver, "init": init, "key": key, "normalize": normalize}
+    options |= {"fixed": fixed, "tol": tol, "max_steps": max_steps, "allow_negative": allow_negative}
+    job = read_job(X, rank, objective, may_pad=isinstance(adjoint, Implicit), **options)
     if isinstance(adjoint, Unrolled):
-        fit = _unrolled(job, max_steps).run()
-    elif isinstance(adjoint, Implicit):
-        fit = constant(job).run()
-        if is_traced(job.inputs):
-            fit = _differentiable(Rule(adjoint, job.plan.order, SIDES), job.inputs, fit)
-    else:
+        steps = whole_number(UNROLLED_STEPS if max_steps is None else max_steps, "max_steps", 0)
+        fit = run_unrolled(job, steps)
+    elif not isinstance(adjoint, Implicit):
         raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
-    custom = [term.name for term in objective.terms if term.is_custom]
+    elif is_traced((job.X, job.objective, job.fixed)):  # derivatives skip the steps, and are attached after
+        fit = on_devices(job.X, with_derivatives, by_sample)(adjoint, job, _undifferentiated(job, X, options))
+    else:
+        fit = run(constant(job))
+    custom = [term.name for term in job.objective.terms if term.holds_function]
     if custom and fit.status is Status.INVALID_INPUT:
         raise ValueError(
             f"The objective is NaN or infinite at the start. Check that {' and '.join(custom)} "
@@ -101,40 +103,26 @@ def factorize(
     return fit
 
 
-def _unrolled(job: Job, max_steps: Any) -> Job:
-    if not job.plan.solver.unrolls:
-        raise ValueError(
-            f"{type(job.plan.solver).__name__} cannot be unrolled, as its half-steps have no fixed "
-            "length. Use HALS(), or adjoint=Implicit()."
-        )
-    steps = whole_number(UNROLLED_STEPS if max_steps is None else max_steps, "max_steps", 0)
-    return replace(job, plan=replace(job.plan, unrolled=steps))
-
-
-@jax.jit(static_argnums=0)
-def _differentiable(rule: Rule, inputs: Inputs, fit: Fit) -> Fit:
-    def attach(inputs: Inputs, fit: Fit) -> tuple[Any, Fit]:
-        pair, value = solution(rule, inputs, (fit.W.T, fit.H), fit.value)
-        problem = inputs.problem(rule.order)
-        if problem.shrinkage is None:
-            loss = like(fit.loss, value, -problem.penalty(pair))
-        else:
-            loss = like(fit.loss, problem.X.reduce(*pair, problem.loss.entries)[0].sum())
-        return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss).apart()
-
-    by_sample, rest = over_devices(inputs.X, attach, inputs, fit)
-    return rest.joined(by_sample)
+def _undifferentiated(job: Job, X: MatrixLike, options: dict[str, Any]) -> Fit:
+    """Under `grad` alone the numbers are known, and this is the fit that a plain call would make."""
+    job = constant(job)
+    if is_traced(job) or not job.valid or not job.solver.treats_rows_alone:  # an optimiser may hide tracers
+        return run(job)
+    X, options = constant((X, options))
+    with eager_if_concrete():
+        return run(read_job(X, job.shapes.rank, job.objective, entries_checked=True, **options))
 
 
 def transform(
-    X: Any,
-    H: Any,
-    objective: Objective = FROBENIUS,
+    X: MatrixLike,
+    H: MatrixLike,
+    objective: Objective | Term = FROBENIUS,
     *,
-    tol: Any = None,
-    max_steps: Any = None,
+    solver: Solver | None = None,
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
     same_rows: bool = False,
-    typical: Any = None,
+    typical: MatrixLike = None,
     allow_negative: bool = False,
     return_solved: bool = False,
 ) -> Any:
@@ -148,6 +136,7 @@ def transform(
         X: Samples x features, in any form that `factorize` takes.
         H: The components, rank x features. If they and `X` both name their features, those are matched.
         objective: As in `factorize`. Terms on `H` alone are constant, and ignored.
+        solver: One of your own. The built-in ones all lead to the same `W`, so the fastest stands in.
         tol: The bound on each row's stationarity residual. The default depends on the loss.
         max_steps: The most iterations to take.
         same_rows: Confirms that entry weights, row weights or a sample graph in `objective` were
@@ -162,20 +151,20 @@ def transform(
     H = as_real(components.X, "H")
     if H.ndim != 2 or len(H) == 0:
         raise ValueError(f"H must be rank x features, but has shape {H.shape}. Pass fit.H.")
-    tied = [t.name for t in getattr(objective, "terms", ()) if t.tied_to_rows]
+    objective = as_objective(objective)
+    tied = [term.name for term in objective.terms if term.tied_to_rows]
     if tied and not same_rows:
         raise ValueError(
             f"The objective holds values for particular rows, in {' and '.join(tied)}. Leave out "
             "those of the training rows; or build them for this X and pass same_rows=True."
         )
     table, objective = with_features(Table.of(X), objective, components.features)
-    stored, objective, shapes = read_problem(
-        table.X, len(H), objective_for(table, objective), allow_negative, new_rows=True
-    )
+    objective = objective_for(table, objective)
+    job = read_data(table, len(H), objective, solver, allow_negative, [W_SIDE], new_rows=True)
+    shapes, weights = job.shapes, job.objective.loss.weights
     H = read_factor(H, "H", shapes.of(H_SIDE), shapes.dtype)
-    kept = tuple(t for t in objective.terms if W_SIDE in getattr(t, "sides", (W_SIDE,)))
-    checked = check_entries(stored, objective.loss.weights, allow_negative)
-    name_unobserved(stored, objective.loss.weights, table.names, columns_too=False)
+    screen = is_traced(check_entries(job.X, weights, allow_negative)) and not allow_negative
+    name_unobserved(job.X, weights, shapes[:2], table.names, columns_too=False)
     if typical is not None:
         typical = non_negative(typical, "typical").astype(shapes.dtype)
         if typical.shape != (len(H),):
@@ -183,18 +172,20 @@ def transform(
                 f"typical needs one coefficient for each of {len(H)} components, such as "
                 f"fit.W.mean(axis=0), but has shape {typical.shape}."
             )
-    valid = objective.valid() & all_non_negative((H, typical))
     quiet = return_solved or is_traced(tol) or tol == 0
     tol = scalar(objective.loss.row_tol if tol is None else tol, "tol").astype(shapes.dtype)
-    controls = Controls(None, tol, read_steps(ROW_LIMIT if max_steps is None else max_steps), valid)
-    screen = is_traced(checked)
-    inputs = Inputs(stored, _without_unseen_features(Objective(kept), H), (None, None))
-    given = inputs, H, typical, controls
-    for newton in (True,) if is_traced(given) else (False, True):
-        (W, solved), all_solved = _transform(Solve(screen and not allow_negative, newton), *given)
-        if not is_traced(all_solved) and all_solved:
-            break
-    if not (quiet or is_traced(all_solved) or all_solved):
+    limit = ROW_LIMIT if is_built_in(job.solver) else job.solver.max_steps
+    job = replace(
+        job,
+        objective=_without_unseen_features(job.objective.without_penalties(on=["H"]), H),
+        rule=StoppingRule(tol, 0.0, read_steps(limit if max_steps is None else max_steps)),
+        valid=job.valid & all_non_negative((H, typical)),
+        new_rows=NewRows(H, typical),
+    )
+    W, solved, all_solved = on_devices(job.X, _coefficients, _by_sample)(job, H, screen)
+    if len(W) > shapes.samples:
+        W, solved = (jax.device_put(np.asarray(a)[: shapes.samples]) for a in (W, solved))
+    if not (quiet or possibly(all_solved)):
         rows = numbered("row", np.flatnonzero(~np.asarray(solved))) if solved.is_fully_addressable else "rows"
         warnings.warn(
             f"transform did not solve {rows} to its tolerance. Raise max_steps, or use float64.",
@@ -204,39 +195,38 @@ def transform(
     return (W, solved) if return_solved else W
 
 
-def _without_unseen_features(objective: Objective, H: Any) -> Objective:
+def _without_unseen_features(objective: Objective, H: Array) -> Objective:
     """A feature that no component holds cannot be predicted. Under a barrier, it would drown the others."""
-    loss, H = objective.loss, H if is_traced(H) else np.asarray(H)
+    if not (loss := objective.loss).barrier:
+        return objective
+    H = (jnp if is_traced(H) else np).asarray(H)
     seen = (loss.floor * H.mean(axis=1, keepdims=True) < H).any(axis=0)
-    if not loss.barrier or (not is_traced(seen) and seen.all()):
+    if not is_traced(seen) and seen.all():
         return objective
     return objective.with_weights((loss.weights or Weights()).times(columns=seen.astype(H.dtype)))
 
 
-class Solve(eqx.Module):
-    """Whether a `transform` has to `screen` its rows for negative entries, and can take `newton` steps."""
+_by_sample = operator.itemgetter(0, 1)
 
-    screen: bool = eqx.field(static=True)
-    newton: bool = eqx.field(static=True)
+
+def _coefficients(job: Job, H: Factor, screen: bool) -> tuple[Array, Array, Flag]:
+    given, held = constant((job, H))
+    problem = given.problem()
+    W, unsolved = solve_new_rows(
+        problem, given.solver, (held, held), given.rule.tol, given.rule.max_steps, warm=False
+    )
+    if is_tracing():
+        (W, _), _ = as_solution(IMPLICIT, job, (W, H), jnp.zeros((), W.dtype))
+    return _screened(problem.X if is_tracing() else None, W, unsolved, job.valid, screen)
 
 
 @program
-def _transform(solve: Solve, inputs: Inputs, H: Array, typical: Any, controls: Controls) -> tuple[Any, Array]:
-    return over_devices(inputs.X, functools.partial(_coefficients, solve), inputs, H, typical, controls)
-
-
-def _coefficients(
-    solve: Solve, inputs: Inputs, H: Array, typical: Any, controls: Controls
-) -> tuple[Any, Array]:
-    inputs = inputs._replace(profile=Profile.of_components(H, typical))
-    given, held, tol = constant((inputs, H, controls.tol))
-    solver = default_solver(inputs.objective)
-    W, unsolved = solve_new_rows(
-        given.problem(None), solver, (held, held), tol, controls.max_steps, warm=False, newton=solve.newton
-    )
-    (W, _), _ = solution(Rule(IMPLICIT, None, (W_SIDE,)), inputs, (W, H), jnp.zeros((), W.dtype))
-    X = inputs.problem(None).X
-    sums = X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if solve.screen else x)
-    good = controls.valid & jnp.isfinite(sums) & jnp.isfinite(W).all(axis=0)
-    solved = good & ~unsolved
-    return (jnp.where(good[:, None], W.T, jnp.nan), solved), (~solved).sum(dtype=W.dtype) == 0
+def _screened(
+    X: Matrix | None, W: Factor, unsolved: Array, valid: Flag, screen: bool
+) -> tuple[Array, Array, Flag]:
+    """Rows become NaN if they failed, or an unchecked `X` is not finite or, to `screen`, negative there."""
+    good = valid & jnp.isfinite(W).all(axis=0)
+    if X is not None:
+        good &= jnp.isfinite(X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x))
+    solved = ~unsolved & good
+    return jnp.where(good[:, None], W.T, jnp.nan), solved, (~solved).sum(dtype=W.dtype) == 0

@@ -1,14 +1,27 @@
 """Solving for `W` alone: what `transform` does, and how a fit ends."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import Bool
 
-from ..numerics import Factor
-from ..objectives import H_SIDE, W_SIDE, Half, Pair, Problem, Shrunk, Slopes
-from ..solvers import Solver, even_start, finish_rows, independence, solve_rows, with_exact_zeros
+from ..numerics import Count, Factor, Flag, Real
+from ..objectives import H_SIDE, W_SIDE, Feasible, Pair, Problem, Slopes, Subproblem
+from ..programs import fetch, large_program, possibly, program, repeat_while
+from ..solvers import (
+    Solver,
+    even_start,
+    finish_rows,
+    independence,
+    is_built_in,
+    precise_solver,
+    solve_rows,
+    with_exact_zeros,
+)
 
 # The solver's half-steps that a solve may take, and the Newton steps that may finish it.
 ROW_LIMIT, FINISH_LIMIT = 500, 200
@@ -19,79 +32,139 @@ SAFE, DEPENDENT, FEW_STEPS = 0.1, 1e-3, 20
 ROUNDS, NEGLIGIBLE_WEIGHT = 30, 1e-4
 
 
-class Round(NamedTuple):
+class Solution(NamedTuple):
+    """`W`, its `unsolved` rows, and those that Newton steps should finish."""
+
     W: Factor
-    unsolved: Array
-    slopes: Slopes | None
-    moving: Array
-    steps: Array
+    unsolved: Bool[Array, " rows"]
+    unsure: Bool[Array, " rows"]
+    any_unsure: Flag
 
 
 def solve_W(
-    problem: Problem, solver: Solver, pair: Pair, tol: Any, limit: Any, warm: bool, newton: bool = True
+    problem: Problem, solver: Solver, pair: Pair, tol: Real, limit: Count, warm: bool
 ) -> tuple[Factor, Array]:
     """The best `W` for the `H` of `pair`, and the rows that are not solved.
 
-    Unless `warm`, it does not depend on the `W` there. Without `newton`, the rows that need Newton steps
-    count as not solved: those are seldom needed, and take as long to compile as all the rest of a fit.
+    Unless `warm`, it does not depend on the `W` there. A user's solver has the last word.
     """
-    whole = problem.half(W_SIDE, pair)
-    scales = problem.feature_scales(whole.G)
-    apart = independence(whole.G * scales)
+    solver = precise_solver(solver, problem.objective)
+    found = _by_half_steps(problem, solver, pair, tol, limit, warm)
+    # Newton steps are seldom needed, and take as long to compile as all the rest of a fit.
+    if is_built_in(solver) and possibly(found.any_unsure):
+        return _by_newton_steps(problem, found, pair[H_SIDE], tol, limit)
+    return found.W, found.unsolved
+
+
+@program
+def _by_half_steps(
+    problem: Problem, solver: Solver, pair: Pair, tol: Real, limit: Count, warm: bool
+) -> Solution:
+    H, rows = pair[H_SIDE], problem.X.shape[0]
+    apart = independence(H * problem.feature_scales(H)) if is_built_in(solver) else jnp.array(SAFE, H.dtype)
     dependent = apart < DEPENDENT
-    finishing = jnp.minimum(limit, FINISH_LIMIT)
 
-    def solve(half: Half, tree: tuple[Factor, Array]) -> tuple[Factor, Array]:
-        F, tighter = tree[0], tol * jnp.clip(apart / SAFE, 0, 1)
-        steps = jnp.where(dependent & half.separable, jnp.minimum(limit, FEW_STEPS), limit)
-        F, _, unsolved = solve_rows(solver, half, F, solver.init(half, F), tighter, steps)
-        doubtful = (dependent | (unsolved & half.separable)) & (limit > 0)
-        left = doubtful
-        if newton:
-            F, left = lax.cond(
-                doubtful.sum(dtype=F.dtype) > 0,
-                lambda: finish_rows(half, scales, F, doubtful, tol, finishing),
-                lambda: (F, doubtful),
-            )
-        if not problem.loss.squared and half.feasible.axis is None:
-            F = with_exact_zeros(half, F, limit > 0)
-        return F, jnp.broadcast_to(jnp.where(doubtful, left, unsolved)[0], F.shape[1:])
+    def solve(subproblem: Subproblem, by_row: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
+        F = by_row[0] if warm else even_start(subproblem)
+        steps = jnp.where(dependent & subproblem.separable, jnp.minimum(limit, FEW_STEPS), limit)
+        memory = jax.tree.map(jnp.asarray, solver.init(subproblem, F))
+        F, _, unsolved = solve_rows(solver, subproblem, F, memory, tol * jnp.clip(apart / SAFE, 0, 1), steps)
+        unsure = (dependent | (unsolved & subproblem.separable)) & (limit > 0)
+        F = with_exact_zeros(subproblem, F, limit > 0) if is_built_in(solver) else F
+        return F, jnp.broadcast_to(unsolved[0], F.shape[1:]), jnp.broadcast_to(unsure[0], F.shape[1:])
 
-    W = pair[W_SIDE] if warm else even_start(whole)
-    return whole.by_rows(solve, (W, jnp.ones(W.shape[1], bool)))
+    blank = jnp.ones(rows, bool)
+    W = pair[W_SIDE] if warm else jnp.zeros((len(H), rows), H.dtype)
+    W, unsolved, unsure = problem.by_rows(W_SIDE, (W, H), solve)((W, blank, blank))
+    return Solution(W, unsolved, unsure, unsure.sum(dtype=W.dtype) > 0)
+
+
+@large_program
+def _by_newton_steps(
+    problem: Problem, found: Solution, H: Factor, tol: Real, limit: Count
+) -> tuple[Factor, Array]:
+    scales = problem.feature_scales(H)
+
+    def solve(subproblem: Subproblem, by_row: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
+        F, unsolved, unsure = by_row
+
+        def finished() -> tuple[Factor, Array, Array]:
+            rows = subproblem.pooled(unsure) > 0
+            new, left = finish_rows(subproblem, scales, F, rows, tol, jnp.minimum(limit, FINISH_LIMIT))
+            new = with_exact_zeros(subproblem, new, limit > 0)
+            return jnp.where(rows, new, F), jnp.where(unsure, left[0], unsolved), unsure
+
+        return lax.cond(unsure.sum(dtype=F.dtype) > 0, finished, lambda: by_row)
+
+    return problem.by_rows(W_SIDE, (found.W, H), solve)(found[:3])[:2]
+
+
+def solve_for_fit(problem: Problem, solver: Solver, pair: Pair, tol: Real, wanted: Flag) -> Pair:
+    """The pair with which a fit ends. Where it can, it starts afresh, and so gives what `transform` would."""
+    on_W = [term for term in problem.objective.penalties if W_SIDE in term.sides]
+    coupled = not all(term.separable and term.majorises for term in on_W)
+    warm = coupled or not is_built_in(solver) or any(term.traps for term in problem.objective.penalties)
+    W, _ = solve_W(problem, solver, pair, tol, wanted * np.int32(ROW_LIMIT), warm)
+    H = pair[H_SIDE]
+    return W, H if problem.objective.simplex_sides else _only_used(problem.feasible[H_SIDE], W, H)
+
+
+@program
+def _only_used(feasible: Feasible, W: Factor, H: Factor) -> Factor:
+    return feasible.hold(jnp.where(W.sum(axis=1, keepdims=True) > 0, H, 0))
+
+
+class Round(NamedTuple):
+    """New rows after so many `rounds`, and which of them are still `moving`."""
+
+    W: Factor
+    unsolved: Bool[Array, " rows"]
+    slopes: Slopes | None
+    moving: Bool[Array, " rows"]
+    rounds: Count
+    goes_on: Flag
 
 
 def solve_new_rows(
-    problem: Problem, solver: Solver, pair: Pair, tol: Any, limit: Any, warm: bool, newton: bool = True
+    problem: Problem, solver: Solver, pair: Pair, tol: Real, limit: Count, warm: bool
 ) -> tuple[Factor, Array]:
     """`solve_W` for new rows, in rounds where the problem depends on its solution.
 
     Missing cells weigh by how well their row is fitted. A non-convex penalty starts from the solution
     without it, as in a fit.
     """
-    traps = not warm and any(term.traps for term in problem.penalties)
+    traps, H = not warm and any(term.traps for term in problem.objective.penalties), pair[H_SIDE]
     if problem.shrinkage is None and not traps:
-        return solve_W(problem, solver, pair, tol, limit, warm, newton)
-    H, rows = pair[H_SIDE], problem.X.shape[0]
-    half = (problem.near(pair) if warm else problem).half(W_SIDE, pair)
+        return solve_W(problem, solver, pair, tol, limit, warm)
 
     def one_round(now: Round) -> Round:
-        acts = warm | (now.steps > 0)
-        terms = tuple(replace(t, strength=t.strength * acts) if t.traps else t for t in problem.penalties)
+        postponed = traps & (fetch(now.rounds) == 0)
+        objective = problem.objective.with_strengths(~postponed, lambda term: term.traps)
         W, unsolved = solve_W(
-            replace(problem, penalties=terms, slopes=now.slopes), solver, (now.W, H), tol, limit, True, newton
+            replace(problem, objective=objective, slopes=now.slopes), solver, (now.W, H), tol, limit, True
         )
-        W, unsolved = jnp.where(now.moving[None], W, now.W), jnp.where(now.moving, unsolved, now.unsolved)
-        slopes, moving = problem.near((W, H)).slopes, jnp.full(rows, traps & ~acts)
-        if slopes is not None and now.slopes is not None:
-            new, old = (s.missing / s.observed for s in (slopes, now.slopes))
-            moving |= half.pooled(jnp.abs(new - old) > 10 * tol * (new + NEGLIGIBLE_WEIGHT))[0] > 0
-        return Round(W, unsolved, slopes, now.moving & moving, now.steps + 1)
+        return _after_round(problem, now, (W, H), unsolved, tol, postponed)
 
-    slopes = half.loss.slopes if isinstance(half.loss, Shrunk) else None
-    every = jnp.ones(rows, bool)
-    start = Round(pair[W_SIDE] if warm else even_start(half), every, slopes, every, jnp.int32(0))
-    last = lax.while_loop(
-        lambda now: (now.moving.sum(dtype=H.dtype) > 0) & (now.steps < ROUNDS), one_round, start
-    )
-    return last.W, last.unsolved
+    return repeat_while(lambda now: now.goes_on, one_round, _first_round(problem, pair, warm))[:2]
+
+
+@program
+def _first_round(problem: Problem, pair: Pair, warm: bool) -> Round:
+    problem, every = problem.near(pair) if warm else problem, jnp.ones(problem.X.shape[0], bool)
+    W = pair[W_SIDE] if warm else even_start(problem.subproblem(W_SIDE, pair))
+    return Round(W, every, problem.slopes_at(pair), every, jnp.int32(0), jnp.array(True))
+
+
+@program
+def _after_round(
+    problem: Problem, now: Round, pair: Pair, unsolved: Array, tol: Real, postponed: Flag
+) -> Round:
+    pair = jnp.where(now.moving[None], pair[W_SIDE], now.W), pair[H_SIDE]
+    slopes, moving = problem.near(pair).slopes, jnp.full_like(now.moving, postponed)
+    if slopes is not None and now.slopes is not None:
+        new, old = (s.missing / s.observed for s in (slopes, now.slopes))
+        changed = jnp.abs(new - old) > 10 * tol * (new + NEGLIGIBLE_WEIGHT)
+        moving |= problem.subproblem(W_SIDE, pair).pooled(changed)[0] > 0
+    moving, rounds = now.moving & moving, now.rounds + 1
+    goes_on = (moving.sum(dtype=pair[0].dtype) > 0) & (rounds < ROUNDS)
+    return Round(pair[W_SIDE], jnp.where(now.moving, unsolved, now.unsolved), slopes, moving, rounds, goes_on)

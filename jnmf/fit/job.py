@@ -1,172 +1,105 @@
-"""A fit that has been checked but not run. It is a pytree, so that jobs can be batched."""
+"""A fit that has been checked but not run, and the report of how it ended."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import register_dataclass
+from jaxtyping import PyTree
 
-from ..data import SparseMatrix, check_entries, name_unobserved, over_devices, whole
-from ..inputs import Table, all_non_negative, scalar, whole_number
-from ..numerics import is_traced
-from ..objectives import Objective, pin_order
-from ..programs import eagerly, program
-from ..solvers import Solver, check_solver
-from . import solve
-from .alignment import objective_for, start_in_order
-from .arguments import read_fixed, read_problem, read_start, read_steps
-from .loop import State
-from .result import CHECKS, Fit, Status
-from .solve import Controls, Inputs, Plan
-from .warmup import has_traps, is_uneven, warm_up, without_penalties
+from ..data import Stored, resized
+from ..numerics import Flag, PerRow
+from ..objectives import W_SIDE, FixedPair, NewRows, Norm, Objective, Pair, Problem, Shapes
+from ..programs import array_module, possibly
+from ..solvers import Solver
+from .loop import State, Walk, start
+from .result import Fit, Status, status_of
+from .starts import named_start
+from .stopping import StoppingRule
 
 
-class Job(eqx.Module):
-    plan: Plan = eqx.field(static=True)
-    inputs: Inputs
-    controls: Controls
+@register_dataclass
+@dataclass(frozen=True)
+class Job:
+    """The arguments of `factorize` or `transform`, ready for the device. As pytrees, jobs can be batched.
 
-    @classmethod
-    def of(
-        cls,
-        X: Any,
-        rank: int,
-        objective: Objective,
-        *,
-        solver: Solver | None = None,
-        init: Any = "auto",
-        key: Any = None,
-        normalize: str | None = "auto",
-        fixed: Any = None,
-        tol: Any = None,
-        max_steps: Any = None,
-        allow_negative: bool = False,
-        entries_checked: bool = False,
-    ) -> "Job":
-        """From the arguments of `factorize`."""
-        rank = whole_number(rank, "rank", 1)
-        table = Table.of(X)
-        init, fixed = start_in_order(init, table.names, "init"), start_in_order(fixed, table.names, "fixed")
-        stored, objective, shapes = read_problem(
-            table.X, rank, objective_for(table, objective), allow_negative
+    `X`, and all that goes with its rows and columns, may be padded beyond the `shapes`. `valid` says whether
+    the traced numbers are in range.
+    """
+
+    X: Stored
+    objective: Objective
+    solver: Solver
+    shapes: Shapes
+    rule: StoppingRule
+    valid: Flag
+    fixed: FixedPair = (None, None)
+    norm: Norm = None
+    # The name of a start, a pair, or the state of an earlier fit.
+    init: str | Pair | State = "auto"
+    key: Array | None = None
+    new_rows: NewRows | None = None
+
+    def problem(self, caps: Sequence[PerRow] | None = None) -> Problem:
+        return Problem.of(self.X, self.objective, self.fixed, self.norm, self.new_rows, caps)
+
+    @property
+    def signature(self) -> Hashable:
+        return type(self.solver), self.solver.accelerate, self.norm, self.objective.simplex_sides
+
+    def first_pair(self, problem: Problem) -> Pair:
+        """What its named start stands for."""
+        assert isinstance(self.init, str)
+        samples = np.int32(self.shapes.samples) if self.shapes.split is None else None
+        return named_start(
+            problem, self.init, self.shapes.rank, self.key, samples, self.solver.needs_positive_start
         )
-        solver = check_solver(solver, objective)
-        inputs = Inputs(stored, objective, read_fixed(fixed, shapes, objective))
-        order = pin_order(objective, normalize)
-        name, start = read_start(init, key, shapes, solve.signature(solver, order, objective))
-        tol = scalar(objective.loss.tol if tol is None else tol, "tol").astype(shapes.dtype)
-        steps = read_steps(solver.max_steps if max_steps is None else max_steps)
-        given = None if name or isinstance(start, State) else start
-        valid = objective.valid() & all_non_negative((inputs.fixed, given))
-        if not entries_checked:
-            valid &= check_entries(stored, objective.loss.weights, allow_negative)
-            name_unobserved(stored, objective.loss.weights, table.names)
-        controls = Controls(start, tol, steps, valid if is_traced(valid) else np.bool_(valid))
-        return cls(Plan(rank, solver, name, order), inputs, controls)
 
-    def run(self) -> Fit:
-        job = self.warmed_up()
-        fit, rough, put_off = _run(job.with_newton_steps() if is_traced(job) else job)
-        if not is_traced(job) and is_traced(put_off):  # its arrays are concrete, but the call is under `jit`
-            fit, rough, _ = _run(job.with_newton_steps())
-        elif not is_traced(put_off) and put_off:
-            fit, rough, _ = _run(job.continuing(fit).with_newton_steps())
-        if not isinstance(whole(self.inputs.X), SparseMatrix) or not (is_traced(rough) or rough):
-            return fit
-        value, loss, _ = self.inputs.objective.evaluate(self.inputs.X, fit.W, fit.H)
-        return replace(fit, value=value, loss=loss)
-
-    def with_newton_steps(self) -> "Job":
-        return replace(self, plan=replace(self.plan, newton=True))
-
-    def components(self) -> Array:
-        """`H` alone, which spares the last solve for `W`."""
-        return _run(replace(self, controls=self.controls._replace(finish=np.False_)).warmed_up())[0].H
-
-    def first_pair(self) -> tuple[Array, Array]:
-        """The `(W, H)` that its named start stands for. Jobs that differ only in penalties can share it."""
-        job = self.warmed_up()
-        return job.controls.start if job.plan.init is None else _first_pair(self)
-
-    def warmed_up(self) -> "Job":
-        """The same job, from a fit to an easier problem if its named start needs one."""
-        tol = self.controls.tol
-        if self.plan.init is None or self.plan.unrolled is not None or not (is_traced(tol) or tol):
-            return self
-        plain = without_penalties(self.inputs)
-        uneven, traps = eagerly(_is_uneven, plain), has_traps(self.inputs.objective)
-        if not (is_traced(uneven) or uneven):
-            if not (is_traced(traps) or traps):
-                return self
-            uneven = None
-        # Without penalties the scale is free, and stays shared between the factors as the start has it.
-        plan = replace(self.plan, order=1 if self.plan.order == 1 else None)
-        return self.starting_from(_warm_up(Job(plan, plain, self.controls), uneven, traps))
-
-    def starting_from(self, start: Any) -> "Job":
-        """The same job, from a pair or from a fit's state."""
-        return Job(replace(self.plan, init=None), self.inputs, self.controls._replace(start=start))
-
-    def begun(self) -> "Job":
-        """The same job, from a state. Begun and paused jobs then share one program."""
-        return self.starting_from(_begin(self.warmed_up()))
-
-    def continuing(self, paused: Fit) -> "Job":
-        """What is left of it after it has paused."""
-        taken = int(paused.steps) - int(getattr(self.controls.start, "steps", 0))
-        left = self.controls._replace(max_steps=np.int32(int(self.controls.max_steps) - taken))
-        return replace(self, controls=left).starting_from(paused.state)
-
-    def is_paused(self, fit: Fit) -> bool:
-        """Whether `fit`, this begun job's result, stopped only because of `pausing`."""
-        end = int(self.controls.start.steps) + int(self.controls.max_steps)
-        return bool(fit.steps == self.controls.pause < end) and fit.status != Status.DIVERGED
-
-    def pausing(self, steps: int) -> "Job":
-        """A begun job that returns at the first check `steps` or more from here, to be continued."""
-        place = int(np.searchsorted(CHECKS, int(self.controls.start.steps) + steps))
-        return replace(self, controls=self.controls._replace(pause=CHECKS[min(place, len(CHECKS) - 1)]))
+    def first_state(self, problem: Problem) -> State:
+        """Without any warm-up."""
+        init = self.first_pair(problem) if isinstance(self.init, str) else self.init
+        return start(problem, self.solver, self.rule, init)
 
 
-@program
-def _run(job: Job) -> tuple[Fit, Array, Array]:
-    def run(job: Job) -> tuple[Any, Any]:
-        fit, rough, put_off = solve.fit(job.plan, job.inputs, job.controls)
-        by_sample, rest = fit.apart()
-        return by_sample, (rest, rough, put_off)
+def resized_state(state: State, shape: Sequence[int]) -> State:
+    """Padded or cut, for data of this `shape`."""
 
-    by_sample, (rest, rough, put_off) = over_devices(job.inputs.X, run, job)
-    return rest.joined(by_sample), rough, put_off
+    def fitted(both: PyTree, mode: Literal["constant", "edge"] = "constant") -> PyTree:
+        return resized(both[0], shape[0], mode), resized(both[1], shape[1], mode)
 
-
-@program
-def _first_pair(job: Job) -> tuple[Array, Array]:
-    def start(job: Job) -> tuple[Array, Array]:
-        W, H = solve.first_pair(job.inputs.problem(job.plan.order), job.plan, job.controls.start)
-        return W.T, H
-
-    return over_devices(job.inputs.X, start, job)
+    walk, anchor = state.walk, state.anchor._replace(pair=fitted(state.anchor.pair))
+    walk = Walk(fitted(walk.pair), fitted(walk.previous), walk.momentum, fitted(walk.memory, "edge"))
+    return state.but(walk=walk, anchor=anchor)
 
 
-@program
-def _is_uneven(inputs: Inputs) -> Array:
-    return over_devices(inputs.X, lambda inputs: (None, is_uneven(inputs)), inputs)[1]
+def report(job: Job, state: State) -> Fit:
+    """The result for users, without any padding."""
+    xp, (W, H), score, shape = array_module(), state.best.pair, state.best.score, job.shapes[:2]
+    invalid = ~job.valid | ~xp.isfinite(state.anchor.score.value)
+    status = xp.where(invalid, Status.INVALID_INPUT, status_of(score, state.settled, state.diverged))
+    # Going on needs no `best`, which is worth a copy of `W`.
+    kept = state.but(best=None, signature=job.signature)
+    if job.X.shape != shape:
+        W, H, kept = resized(W, shape[0]), resized(H, shape[1]), resized_state(kept, shape)
+    W, value, loss, kkt = W.T, score.value, score.loss, score.kkt
+    if possibly(invalid):
+        W, H, value, loss, kkt = (a + jnp.where(invalid, jnp.nan, 0) for a in (W, H, value, loss, kkt))
+    W, H = (F if isinstance(F, Array) else jax.device_put(F) for F in (W, H))
+    numbers = value, loss, kkt, state.steps, status.astype(np.int32), state.history
+    value, loss, kkt, steps, status, history = _on_device(*numbers)
+    return Fit(W, H, value, loss, kkt, steps, status, history, kept)
 
 
-@program
-def _warm_up(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
-    def start(job: Job, uneven: Array | None, traps: Array) -> tuple[Array, Array]:
-        W, H = warm_up(job.plan, job.inputs, job.controls, uneven, traps)
-        return W.T, H
-
-    return over_devices(job.inputs.X, start, job, uneven, traps)
+# Several times as fast as `device_put`, for arrays whose shapes never change.
+_on_device = jax.jit(lambda *arrays: arrays)
 
 
-@program
-def _begin(job: Job) -> State:
-    def begin(job: Job) -> tuple[State, None]:
-        problem = job.inputs.problem(job.plan.order)
-        return solve.initial_state(problem, job.plan, job.inputs, job.controls.start), None
-
-    return over_devices(job.inputs.X, begin, job)[0]
+def by_sample(fit: Fit) -> PyTree:
+    """The arrays that have an entry for each sample."""
+    assert fit.state is not None
+    walk = fit.state.walk
+    return fit.W, [both[W_SIDE] for both in (walk.pair, walk.previous, walk.memory, fit.state.anchor.pair)]

@@ -1,214 +1,280 @@
-"""Steps and convergence checks."""
+"""The driver of every fit: `start`, then `step` and `check` until it is settled, then `finish`.
 
+`iterate` runs the last three: in Python for concrete input, and in `lax.while_loop` under a transformation.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from ..data import across
-from ..numerics import Factor
-from ..objectives import H_SIDE, SIDES, W_SIDE, Half, Pair, Problem
-from ..programs import choose
-from ..solvers import Momentum, Solver
-from .result import CHECKS, STRIDE
-from .stopping import Score, Tolerance, is_settled
+from ..numerics import Count, Factor, Flag, PerRow
+from ..objectives import H_SIDE, SIDES, Pair, Point, Problem, Score, Slopes, Subproblem
+from ..programs import (
+    Record,
+    array_module,
+    choose,
+    fetch,
+    is_tracing,
+    possibly,
+    program,
+    same_shapes,
+    steps_per_call,
+)
+from ..solvers import Momentum, Solver, as_move
+from .coefficients import solve_for_fit
+from .stopping import CHECKS, MAX_STEPS, StoppingRule, Values, next_check, recorded
 
 # Momentum whose ceiling has sunk this low is not what made the objective infinite.
 HOPELESS = 0.05
+# How often a fit goes on because solving for W has unsettled it.
+RETRIES = 10
+ZERO = np.int32(0)
 
 
 class Walk(NamedTuple):
-    """What one step hands to the next."""
+    """What one step hands to the next: the latest `pair`, the one before it, and a memory for each factor."""
 
     pair: Pair
     previous: Pair
     momentum: Momentum
-    memory: tuple[Any, Any]
+    memory: tuple[PyTree, PyTree]
 
 
-class State(eqx.Module):
-    """All that is needed to go on exactly.
-
-    `anchor` is the best pair seen at a scheduled check, and `passed` counts those checks. The data and
-    the objective have been the same since step number `unchanged_since`.
-    """
+class State(Record):
+    """All that is needed to go on exactly."""
 
     walk: Walk
-    anchor: Pair
-    anchor_value: Array
-    setbacks: Array
-    steps: Array
-    unchanged_since: Array
-    passed: Array
-    history: Array
-    signature: Any = eqx.field(static=True)
+    # The best point at a scheduled check, to which the walk falls back; and the best at the latest check.
+    anchor: Point
+    best: Point
+    history: Values
+    # Step numbers: the last that this call may reach, the present one, and that of the latest check.
+    last_step: Count
+    steps: Count = ZERO
+    checked: Count = ZERO - 1  # before the first
+    # The data and the objective have been the same since this step.
+    unchanged_since: Count = ZERO
+    # How many scheduled checks in a row found no improvement, and how often this call has solved for W.
+    setbacks: Count = ZERO
+    solves: Count = ZERO
+    # Whether `best` meets the stopping rule, the objective is not finite, and `finish` has ended the fit.
+    settled: Flag = np.False_
+    diverged: Flag = np.False_
+    finished: Flag = np.False_
+    # It continues exactly only in a fit with the same signature.
+    signature: Hashable = eqx.field(default=None, static=True)
 
 
-class Run(NamedTuple):
-    """A state, its anchor's score, and the `best` pair with its `score`: what would be returned now.
-
-    While `offered`, `best` holds a candidate, and the next check measures it without taking steps. It
-    stays if its value is no higher than `highest` and, if it `must_settle`, it is settled. If not, the pair
-    that it displaced comes back: the walk's if that was `leading`, or else the anchor. `opening` is the first
-    value seen.
-    """
-
-    state: State
-    anchor: Score
-    best: Pair
-    score: Score
-    settled: Array
-    highest: Array
-    must_settle: Array
-    offered: Array
-    leading: Array
-    opening: Array
-    checked: Array
-    diverged: Array
+# Is called between programs, and stops the fit if it raises.
+Watch = Callable[[State], object] | None
+# NumPy would warn where a fit that has diverged compares infinities.
+quiet = np.errstate(all="ignore")
 
 
-def begin(problem: Problem, solver: Solver, pair: Pair, signature: Any) -> State:
-    W, H = (problem.feasible[side].enter(pair[side]) for side in SIDES)
-    if problem.pin is not None and problem.pin.order == 1:  # a row of zeros is not on the simplex
-        empty = problem.pin.lengths(H) == 0
-        W, H = jnp.where(empty, 0, W), problem.feasible[H_SIDE].hold(jnp.where(empty, 1, H))
-    pair = problem.pinned((W, H))
-    memory = tuple(solver.init(problem.half(side, pair), pair[side]) for side in SIDES)
-    walk = Walk(pair, pair, Momentum.start((), W.dtype), (memory[0], memory[1]))
-    history = jnp.full(len(CHECKS), jnp.nan, W.dtype)
-    zero, first = jnp.zeros((), W.dtype), jnp.int32(0)
-    return State(walk, pair, zero, zero, first, first, jnp.int32(1), history, signature)
+def iterate(problem: Problem, solver: Solver, rule: StoppingRule, state: State, watch: Watch = None) -> State:
+    """Run a fit that has been started until it is finished."""
+    if is_tracing():
+        return iterate_traced(problem, solver, rule, state, np.int32(MAX_STEPS + 1))
+    pace = 1  # the most steps in one call, so that Ctrl-C gets its turn
+    while not state.finished:
+        while needs_steps(rule, state):
+            began, due = time.perf_counter(), min(next_check(state.checked), state.last_step)
+            if count := np.int32(min(int(due - state.steps), pace)):
+                walk = step(problem, solver, state.walk, state.anchor.slopes, count)
+                state = state.but(walk=walk, steps=state.steps + count)
+            if state.steps == due:
+                state = check(problem, solver, rule, state)
+            else:
+                jax.block_until_ready(state.walk.pair)
+            pace = steps_per_call(int(count), time.perf_counter() - began)
+            if watch is not None:
+                watch(state)
+        state = finish(problem, solver, rule, state)
+    return state
 
 
-def step(problem: Problem, solver: Solver, tiled: bool, walk: Walk) -> Walk:
-    """Update `W`, then `H`. Reverse mode cannot differentiate a `tiled` step."""
-    pair, barrier = list(walk.pair), problem.loss.barrier
+def iterate_traced(problem: Problem, solver: Solver, rule: StoppingRule, state: State, pause: Count) -> State:
+    """The same loops within one program. They also end at the scheduled check at step number `pause`."""
+
+    def stretch(state: State) -> State:
+        due = jnp.minimum(next_check(state.checked), state.last_step)
+        walk = step(problem, solver, state.walk, state.anchor.slopes, due - state.steps)
+        return check(problem, solver, rule, state.but(walk=walk, steps=due))
+
+    def attempt(state: State) -> State:
+        state = lax.while_loop(lambda now: needs_steps(rule, now) & (now.steps < pause), stretch, state)
+        return finish(problem, solver, rule, state)
+
+    return lax.while_loop(lambda now: ~now.finished & (now.steps < pause), attempt, state)
+
+
+def needs_steps(rule: StoppingRule, state: State) -> Flag:
+    """A fit goes on until it is settled, unless its tolerance is zero. Before all, its start is checked."""
+    wanted = (state.steps < state.last_step) & (~state.settled | (rule.tol == 0))
+    return (state.checked < 0) | (wanted & ~state.diverged)
+
+
+@quiet
+def start(problem: Problem, solver: Solver, rule: StoppingRule, init: Pair | State) -> State:
+    """From a pair, or from the state of an earlier fit, whose data or objective may have been different."""
+    xp = array_module()
+    if not isinstance(init, State):
+        walk, slopes = _first_walk(problem, solver, init)
+        unknown: Any = np.full((), np.inf, problem.X.dtype)
+        point = Point(walk.pair, Score(*[unknown] * len(Score._fields)), slopes)
+        return State(walk, point, point, xp.full(len(CHECKS), unknown), rule.max_steps)
+
+    walk, pair = _continued_walk(problem, solver, init.walk, init.anchor.pair)
+    anchor, latest = problem.measure(pair), xp.where(init.steps >= CHECKS, CHECKS, 0).max()
+    # Values under other data or another objective say nothing of how far this fit has come.
+    changed = ~(abs(anchor.score.value - init.anchor.score.value) <= anchor.score.noise)
+    state = init.but(
+        walk=walk,
+        anchor=anchor,
+        history=xp.where(changed & (latest == CHECKS), anchor.score.value, init.history),
+        last_step=xp.minimum(init.steps + rule.max_steps, MAX_STEPS),
+        unchanged_since=xp.where(changed, latest, init.unchanged_since),
+        solves=ZERO,
+        finished=np.False_,
+    )
+    return check(problem, solver, rule, state)
+
+
+@program
+def step(problem: Problem, solver: Solver, walk: Walk, slopes: Slopes | None, count: Count) -> Walk:
+    """Take `count` steps, with missing cells weighed by the `slopes`."""
+    once = functools.partial(one_step, replace(problem, slopes=slopes), solver, solver.treats_rows_alone)
+    return lax.fori_loop(0, count, once, walk)
+
+
+def one_step(problem: Problem, solver: Solver, tiled: bool, _: Array, walk: Walk) -> Walk:
+    """Extrapolate, update `W`, update `H`, and pin the scale. It has no reverse derivative if `tiled`."""
+    pair, memory, barrier = list(walk.pair), list(walk.memory), problem.loss.barrier
     if solver.accelerate:
         for side in SIDES:
             ahead = solver.extrapolate(pair[side], walk.previous[side], walk.momentum.now, barrier)
             pair[side] = problem.feasible[side].enter(ahead)
-        if problem.penalties:
+        if problem.objective.penalties:
             pair = list(problem.pinned((pair[0], pair[1])))
-    memory, uphill = list(walk.memory), jnp.zeros((), pair[0].dtype)
 
-    def update(half: Half, tree: tuple[Factor, Factor, Any, Any]) -> tuple[Factor, Factor, Any, Any]:
-        F, before, memory, _ = tree
-        move, memory = solver.update(half, F, memory)
-        return move.F, before, memory, across(move.slope * (move.F - before))
+    def half_step(subproblem: Subproblem, by_row: tuple[Factor, Factor, PyTree, PerRow]) -> PyTree:
+        # Tiles write their results in place, so the rise comes in as a blank.
+        F, before, memory, _ = by_row
+        move, memory = as_move(subproblem, F, memory, solver.update(subproblem, F, memory))
+        return move.F, before, memory, across(move.uphill * (move.F - before))
 
+    total_rise = jnp.zeros((), pair[0].dtype)
     for side in SIDES:
-        half = problem.half(side, (pair[0], pair[1]))
-        tree = pair[side], walk.pair[side], memory[side], jnp.zeros_like(pair[side][0])
-        pair[side], _, memory[side], rise = half.by_rows(update, tree) if tiled else update(half, tree)
-        uphill += rise.sum()
-    new = problem.settle((pair[W_SIDE], pair[H_SIDE]), walk.pair)
-    momentum = walk.momentum.after_step(uphill > 0) if solver.accelerate else walk.momentum
-    return Walk(new, walk.pair, momentum, (memory[0], memory[1]))
+        by_row = pair[side], walk.pair[side], memory[side], jnp.zeros_like(pair[side][0])
+        update = problem.by_rows(side, (pair[0], pair[1]), half_step, tiled)
+        pair[side], _, memory[side], rise = update(by_row)
+        total_rise += rise.sum()
+    momentum = walk.momentum.after_step(total_rise > 0) if solver.accelerate else walk.momentum
+    return Walk(problem.pinned((pair[0], pair[1]), walk.pair), walk.pair, momentum, (memory[0], memory[1]))
 
 
-def resume(state: State) -> Run:
-    """A run first measures its anchor, since the data or the objective may have changed."""
-    unknown = jnp.full((), jnp.inf, state.setbacks.dtype)
-    blank, no = Score(unknown, unknown, unknown, unknown), jnp.array(False)
-    return Run(state, blank, state.anchor, blank, no, unknown, no, ~no, no, unknown, jnp.int32(-1), no)
+@quiet
+def check(problem: Problem, solver: Solver, rule: StoppingRule, state: State) -> State:
+    """Measure the walk. If momentum has made it worse, it falls back to the anchor.
+
+    Only scheduled checks steer, so that stopping and resuming changes nothing.
+    """
+    xp, point, first = array_module(), problem.measure(state.walk.pair), state.checked < 0
+    scheduled = state.steps == next_check(state.checked)
+    improved = _is_within(state, point, state.anchor.score)
+    best = choose(first | improved, point, state.anchor)
+    hopeless = fetch(state.walk.momentum.ceiling) < HOPELESS if solver.accelerate else True
+    diverged = ~xp.isfinite(best.score.value) | (~xp.isfinite(point.score.value) & hopeless)
+    anchor = choose(scheduled, best, state.anchor)
+    state = _with_best(rule, state, best).but(anchor=anchor, checked=state.steps, diverged=diverged)
+    if not solver.accelerate:
+        return state
+    steers, momentum = scheduled & ~first, state.walk.momentum
+    walk = state.walk._replace(momentum=choose(steers, momentum.after_check(~improved), momentum))
+    setbacks = xp.where(steers, xp.where(improved, 0, state.setbacks + 1), state.setbacks)
+    return _fall_back(solver, state.but(walk=walk, setbacks=setbacks), steers & ~improved)
 
 
-def advance(problem: Problem, solver: Solver, run: Run, tolerance: Tolerance, end: Array) -> Run:
-    """Step until `best` is settled, unless the tolerance is zero, or until step number `end`."""
-
-    def unfinished(run: Run) -> Array:
-        wanted = (run.state.steps < end) & (~run.settled | (tolerance.kkt == 0))
-        return (wanted | run.offered | (run.checked < run.state.steps)) & ~run.diverged
-
-    def stretch(run: Run) -> Run:
-        return _stretch(problem, solver, run, tolerance, end, lax.fori_loop, tiled=solver.rowwise)
-
-    return lax.while_loop(unfinished, stretch, run)
-
-
-def unroll(problem: Problem, solver: Solver, run: Run, tolerance: Tolerance, count: int) -> Run:
-    """`advance` by `count` steps, in loops that reverse mode can differentiate."""
-    end = run.state.steps + count
-
-    def repeat(first: Array, stop: Array, body: Any, walk: Walk) -> Walk:
-        def once(walk: Walk, i: Array) -> tuple[Walk, None]:
-            return lax.cond(first + i < stop, lambda walk: body(i, walk), lambda walk: walk, walk), None
-
-        return lax.scan(jax.checkpoint(once, prevent_cse=False), walk, jnp.arange(STRIDE))[0]
-
-    def block(run: Run, _: None) -> tuple[Run, None]:
-        stop = jnp.minimum(run.state.steps + STRIDE, end)
-        return _stretch(problem, solver, run, tolerance, stop, repeat, tiled=False), None
-
-    # One block measures the start, and one may be cut short by a check.
-    return lax.scan(jax.checkpoint(block, prevent_cse=False), run, length=count // STRIDE + 3)[0]
+@quiet
+def finish(problem: Problem, solver: Solver, rule: StoppingRule, state: State) -> State:
+    """Solve for `W` as `transform` does. If that finds a way off a plateau, the fit is not finished."""
+    xp, steps_done, old = array_module(), ~needs_steps(rule, state), state.best.score
+    solving = steps_done & (rule.tol > 0) & ~state.diverged
+    if rule.row_tol is not None and possibly(solving):
+        near = replace(problem, slopes=state.best.slopes)
+        pair = solve_for_fit(near, solver, state.best.pair, rule.row_tol, solving)
+        candidate = _with_best(rule, state, problem.measure(pair))
+        # It may be worse within the tolerance, but never worse than the start.
+        first_value = state.history[(state.unchanged_since > CHECKS).sum()]
+        highest = xp.minimum(old.value + rule.tol**2 * abs(old.loss), first_value)
+        # A fit that cannot go on keeps a settled pair.
+        must_settle = state.settled & ((state.steps >= state.last_step) | (state.solves >= RETRIES))
+        no_worse = _is_within(state, candidate.best, old._replace(value=highest))
+        accepted = solving & no_worse & (candidate.settled | ~must_settle)
+        unsettled = accepted & state.settled & ~candidate.settled & solver.accelerate
+        state = state.but(
+            best=choose(accepted, candidate.best, state.best),
+            anchor=choose(unsettled, candidate.best, state.anchor),
+            history=xp.where(accepted, candidate.history, state.history),
+            settled=xp.where(accepted, candidate.settled, state.settled),
+            solves=state.solves + solving,
+        )
+        state = _fall_back(solver, state, unsettled)
+    return state.but(finished=steps_done & ~needs_steps(rule, state))
 
 
-def _stretch(
-    problem: Problem, solver: Solver, run: Run, tolerance: Tolerance, end: Array, repeat: Any, tiled: bool
-) -> Run:
-    """Step to the next check, by a loop like `fori_loop`, and make that check."""
-    checks = jnp.asarray(CHECKS)
-    state, first = run.state, run.offered & (run.checked < 0)
-    latest, following = checks[state.passed - 1], checks[state.passed]
-    steps = jnp.where(run.offered, state.steps, jnp.minimum(following, end))
-    problem = problem.near(state.anchor)
-    walk = repeat(state.steps, steps, lambda _, w: step(problem, solver, tiled, w), state.walk)
-    pair, rival = choose(run.offered, (run.best, run.score), (walk.pair, run.anchor))
-    scored = Score(*lax.stop_gradient(problem.measure(pair)))
+def _is_within(state: State, point: Point, bound: Score) -> Flag:
+    """Each setback widens the allowance, so that a luckily low value cannot block the way."""
+    value, allowance = point.score.value, (1 + state.setbacks).astype(bound.noise.dtype) * bound.noise
+    return array_module().isfinite(value) & (value <= bound.value + allowance)
 
-    # Values under other data or another objective say nothing of how far this fit has come.
-    changed = first & ~(jnp.abs(scored.value - state.anchor_value) <= problem.noise(scored.value))
-    since = jnp.where(changed, latest, state.unchanged_since)
-    history = jnp.where(changed & (checks == latest), scored.value, state.history)
-    scores = jax.tree.map(lambda *both: jnp.stack(both), scored, rival)
-    settles, rival_settles = is_settled(scores, history, since, steps, tolerance)
 
-    # Each setback widens the allowance, so that a luckily low value cannot block the way.
-    allowance = (1 + state.setbacks) * problem.noise(rival.value)
-    finite = jnp.isfinite(scored.value)
-    good = finite & (scored.value <= jnp.where(run.offered, run.highest, rival.value) + allowance)
-    good = first | (good & (settles | ~(run.offered & run.must_settle)))
-    displaced = choose(run.offered & run.leading, walk.pair, state.anchor)
-    best, score, settled = choose(good, (pair, scored, settles), (displaced, rival, rival_settles))
+def _with_best(rule: StoppingRule, state: State, best: Point) -> State:
+    history = recorded(state.history, state.steps, best.score.value)
+    settled = rule.is_met(best.score, history, state.unchanged_since, state.steps)
+    return state.but(best=best, history=history, settled=settled)
 
-    # Only scheduled checks steer, so that stopping and resuming changes nothing. A solve for W that
-    # unsettles a fit has found a way off its plateau, and the steps go on from there.
-    steer = steps == following
-    unsettled = run.offered & run.settled & ~settled & solver.accelerate
-    anchor, anchor_score = choose(steer | first | unsettled, (best, score), (state.anchor, run.anchor))
-    setbacks, hopeless = state.setbacks, jnp.array(True)
-    if solver.accelerate:
-        hopeless = walk.momentum.ceiling < HOPELESS
-        walk = walk._replace(momentum=choose(steer, walk.momentum.after_check(~good), walk.momentum))
-        memory = solver.retreat(walk.memory[0]), solver.retreat(walk.memory[1])
-        walk = choose((steer & ~good) | unsettled, Walk(anchor, anchor, walk.momentum, memory), walk)
-        setbacks = jnp.where(steer, jnp.where(good, 0, setbacks + 1), setbacks)
 
-    current = (latest == steps) | ~first
-    history = jnp.where(current & (checks >= steps), score.value, history)
-    state = State(
-        walk,
-        anchor,
-        anchor_score.value,
-        setbacks,
-        steps,
-        since,
-        state.passed + steer,
-        history,
-        state.signature,
+def _fall_back(solver: Solver, state: State, needed: Flag) -> State:
+    if not (solver.accelerate and possibly(needed)):
+        return state
+    pair = state.anchor.pair
+    walk = Walk(pair, pair, state.walk.momentum, _retreat(solver, state.walk.memory))
+    return state.but(walk=choose(needed, walk, state.walk))
+
+
+@program
+def _retreat(solver: Solver, memory: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+    return solver.retreat(memory[0]), solver.retreat(memory[1])
+
+
+@program
+def _first_walk(problem: Problem, solver: Solver, pair: Pair) -> tuple[Walk, Slopes | None]:
+    W, H = (problem.feasible[side].enter(pair[side]) for side in SIDES)
+    if problem.pin is not None and problem.pin.norm == 1:  # a row of zeros is not on the simplex
+        empty = problem.pin.lengths(H) == 0
+        W, H = jnp.where(empty, 0, W), problem.feasible[H_SIDE].hold(jnp.where(empty, 1, H))
+    pair = problem.pinned((W, H))
+    of_W, of_H = (solver.init(problem.subproblem(side, pair), pair[side]) for side in SIDES)
+    memory = jax.tree.map(jnp.asarray, (of_W, of_H))
+    return Walk(pair, pair, Momentum.start((), W.dtype), memory), problem.slopes_at(pair)
+
+
+@program
+def _continued_walk(problem: Problem, solver: Solver, walk: Walk, anchor: Pair) -> tuple[Walk, Pair]:
+    pair, previous, anchor = (
+        (problem.feasible[0].hold(W), problem.feasible[1].hold(H)) for W, H in (*walk[:2], anchor)
     )
-    return run._replace(
-        state=state,
-        anchor=anchor_score,
-        best=best,
-        score=score,
-        settled=settled,
-        offered=jnp.array(False),
-        leading=good & ~run.offered,
-        opening=jnp.where(first, scored.value, run.opening),
-        checked=jnp.where(current, steps, -1),
-        diverged=~finite & (first | (hopeless & ~run.offered)),
-    )
+    fresh = _first_walk(problem, solver, pair)[0].memory  # which a solver with other settings may need
+    fits = same_shapes(fresh, walk.memory)
+    return Walk(pair, previous, walk.momentum, walk.memory if fits else fresh), anchor

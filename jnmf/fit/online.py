@@ -3,32 +3,35 @@
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from ..data import Stored
-from ..numerics import Factor, epsilon
+from ..inputs import MatrixLike
+from ..numerics import ROUNDING, Count, Factor, Flag, epsilon
 from ..objectives import (
     H_SIDE,
     W_SIDE,
     Fixed,
-    Half,
+    Norm,
     Objective,
-    Order,
     Pin,
     Problem,
+    Score,
     Shapes,
     Size,
     SplitLoss,
+    Subproblem,
     Summary,
-    pin_order,
+    pinned_norm,
 )
-from ..solvers import Momentum, Solver, default_solver, even_start, solve_rows
+from ..programs import Record, program
+from ..solvers import Momentum, Solver, as_move, default_solver, even_start, solve_rows
 from .arguments import read_fixed
 from .coefficients import ROW_LIMIT, solve_W
-from .starts import jumble
-from .stopping import Score
+from .starts import hashed_noise
 
 # Half-steps on a summary, which cost little beside reading a block.
 SUMMARY_STEPS = 3
@@ -48,15 +51,15 @@ class Tally(NamedTuple):
     gain: Array
 
 
-class Online(eqx.Module):
+class Online(Record):
     """An objective that is a sum over rows, plus penalties on `H`."""
 
     objective: Objective
     fixed: Fixed | None
-    order: Order = eqx.field(static=True)
+    norm: Norm = eqx.field(static=True)
 
     @classmethod
-    def of(cls, objective: Objective, shapes: Shapes, fixed: Any, normalize: Any) -> "Online":
+    def of(cls, objective: Objective, shapes: Shapes, fixed: MatrixLike, normalize: str | None) -> "Online":
         loss = objective.loss
         faults = [
             *([f"the loss {loss.name}"] if not isinstance(loss, SplitLoss) else []),
@@ -75,7 +78,7 @@ class Online(eqx.Module):
                 "l1, l2 or overlap on W, and any term on H. For the rest, use factorize."
             )
         objective = objective.fitted_to(shapes)
-        return cls(objective, read_fixed(fixed, shapes, objective)[H_SIDE], pin_order(objective, normalize))
+        return cls(objective, read_fixed(fixed, shapes, objective)[H_SIDE], pinned_norm(objective, normalize))
 
     @property
     def solver(self) -> Solver:
@@ -88,80 +91,86 @@ class Online(eqx.Module):
 
     def _pinned(self, H: Factor) -> tuple[Factor, Array]:
         ones = jnp.ones_like(H[:, :1])
-        if self.order is None:
+        if self.norm is None:
             return H, ones
-        return Pin.of(self.order, (None, self.fixed), self.objective.penalties).apply((ones, H))[::-1]
+        return Pin.of(self.norm, (None, self.fixed), self.objective.penalties).apply((ones, H))[::-1]
 
-    @jax.jit(static_argnums=2)
+    @program
     def opening(self, H: Factor, from_few_rows: bool) -> Factor:
         """A start in which no component is zero and, if it is `from_few_rows`, no two are the same."""
-        noise = jumble(H.shape, H.dtype)
+        noise = hashed_noise(H.shape, H.dtype)
         H = jnp.where(H.any(axis=1, keepdims=True), H, jnp.where(H.any(), H.mean(), 1) * noise**2)
         if from_few_rows and not self.objective.loss.squared:
             H = self._positive(H, SMOOTHING) * (1 + JITTER * noise)
         return self._pinned(self._positive(H))[0]
 
-    def _improved(self, half: Half, W: Factor, limit: Any) -> Factor:
-        memory = self.solver.init(half, W)
-        return solve_rows(self.solver, half, W, memory, half.problem.loss.row_tol, limit, brief=True)[0]
+    def _improved(self, subproblem: Subproblem, W: Factor, limit: Count) -> Factor:
+        memory = self.solver.init(subproblem, W)
+        return solve_rows(self.solver, subproblem, W, memory, self.objective.loss.row_tol, limit, brief=True)[
+            0
+        ]
 
-    @jax.jit
-    def row_losses(self, X: Stored, H: Factor, limit: Any) -> Array:
-        half = Problem.of(X, self.objective, (None, None), None).half(W_SIDE, (H, H))
-        return half.loss.values(self._improved(half, even_start(half), limit))
+    @program
+    def row_losses(self, X: Stored, H: Factor, limit: Count) -> Array:
+        subproblem = Problem.of(X, self.objective).subproblem(W_SIDE, (H, H))
+        return subproblem.loss.values(self._improved(subproblem, even_start(subproblem), limit))
 
-    @jax.jit
-    def visit(self, X: Stored, count: Any, W: Factor, H: Factor, limit: Any) -> tuple[Factor, Tally]:
+    @program
+    def visit(self, X: Stored, count: Count, W: Any, H: Factor, limit: Count | None) -> tuple[Factor, Tally]:
         """Improve `W` for the first `count` rows by `limit` half-steps, or with `None`, solve for it.
 
         A row whose coefficients are all zero starts afresh.
         """
-        problem = Problem.of(X, self.objective, (None, None), None)
-        half, real = problem.half(W_SIDE, (W, H)), jnp.arange(W.shape[1]) < count
-        W = jnp.where(W.any(axis=0, keepdims=True), W, even_start(half))
+        problem = Problem.of(X, self.objective)
+        subproblem, real = problem.subproblem(W_SIDE, (W, H)), jnp.arange(W.shape[1]) < count
+        W = jnp.where(W.any(axis=0, keepdims=True), W, even_start(subproblem))
         if limit is None:
-            W, _ = solve_W(problem, self.solver, (W, H), problem.loss.row_tol, ROW_LIMIT, warm=True)
+            W, _ = solve_W(problem, self.solver, (W, H), problem.loss.row_tol, np.int32(ROW_LIMIT), warm=True)
         else:
-            W = self._improved(half, W, limit)
+            W = self._improved(subproblem, W, limit)
         W = W * real[None]
-        loss, gain = (jnp.where(real, rows, 0).sum() for rows in half.survey(W))
-        return W, Tally(Summary.of(problem, (W, H)), loss, half.penalty(W), gain)
+        loss, gain = (jnp.where(real, rows, 0).sum() for rows in subproblem.survey(W))
+        return W, Tally(Summary.of(problem, (W, H)), loss, subproblem.penalty(W), gain)
 
-    @jax.jit
+    @program
     def summarise(self, X: Stored, W: Factor, H: Factor) -> Summary:
-        return Summary.of(Problem.of(X, self.objective, (None, None), None), (W, H))
+        return Summary.of(Problem.of(X, self.objective), (W, H))
 
-    @jax.jit
+    @program
     def improve(self, summary: Summary, H: Factor) -> tuple[Factor, Array, Summary]:
         """A better `H`, the factors by which `W` must grow to match it, and the summary to match both."""
-        half = summary.half(self.objective, self.fixed, self.order, H)
+        subproblem = summary.subproblem(self.objective, self.fixed, self.norm, H)
 
-        def step(_: Array, carry: tuple[Factor, Any]) -> tuple[Factor, Any]:
-            move, memory = self.solver.update(half, *carry)
+        def step(_: Array, carry: tuple[Factor, PyTree]) -> tuple[Factor, PyTree]:
+            move, memory = as_move(subproblem, *carry, self.solver.update(subproblem, *carry))
             return self._positive(move.F), memory
 
         # Damping for a penalty that is only linearised takes some steps to find.
-        steps = SUMMARY_STEPS * (1 if half.majorised else 10)
-        new = lax.fori_loop(0, steps, step, (H, self.solver.init(half, H)))[0]
+        steps = SUMMARY_STEPS * (1 if subproblem.majorised else 10)
+        new = lax.fori_loop(0, steps, step, (H, self.solver.init(subproblem, H)))[0]
         new, lengths = self._pinned(jnp.where(new.any(axis=1, keepdims=True), new, H))
         return new, lengths, summary.rescaled(lengths, self.objective.loss)
 
-    @jax.jit
+    @program
     def ahead(
-        self, H: Factor, previous: Factor, momentum: Momentum, rose: Any, last: Any
+        self, H: Factor, previous: Factor, momentum: Momentum, rose: Flag, last: Flag
     ) -> tuple[Factor, Momentum]:
         """Where the next pass is made. The `last` is made at `H` itself."""
         momentum = momentum.after_step(rose)
         H = self.solver.extrapolate(H, previous, momentum.now * ~last, self.objective.loss.barrier)
         return self._pinned(self._positive(H))[0], momentum
 
-    @jax.jit
+    @program
     def measure(self, tally: Tally, H: Factor) -> Score:
         """From a tally of all the rows at this `H`."""
-        half = tally.summary.half(self.objective, self.fixed, self.order, H)
-        residual = tally.gain + half.survey(H)[1].sum()
-        own = sum(t.value((H, H)) for t in self.objective.penalties if W_SIDE not in t.sides)
-        size = half.loss.size
+        subproblem = tally.summary.subproblem(self.objective, self.fixed, self.norm, H)
+        residual = tally.gain + subproblem.survey(H)[1].sum()
+        own = sum(t.total((H, H)) for t in self.objective.penalties if W_SIDE not in t.sides)
+        size = subproblem.loss.size
         kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.total().misfit(tally.loss)))
         misfit = Size(size.capped().sum()).misfit(tally.loss) / 2
-        return Score(tally.loss + tally.penalty + own, tally.loss, kkt, misfit)
+        mass = size.mass.sum()
+        live = jnp.where(mass > 0, (tally.summary.pull * H).any(axis=1).sum(), 1)
+        return Score(
+            tally.loss + tally.penalty + own, tally.loss, kkt, misfit, ROUNDING * epsilon(H) * mass, live
+        )

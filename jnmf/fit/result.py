@@ -1,32 +1,22 @@
 """What a fit returns."""
 
 import enum
-from dataclasses import replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int, PyTree
 
 from ..data import readable
-from ..numerics import is_traced
-
-MAX_STEPS = 10**9
-# Checks come at multiples of this many steps.
-STRIDE = 10
-
-
-def _schedule() -> np.ndarray:
-    """A check costs about a step, so they thin out. That also bounds the length of the history."""
-    steps = [0]
-    while steps[-1] < MAX_STEPS:
-        steps.append(steps[-1] + STRIDE * (1 + steps[-1] // 100))
-    return np.array(steps, np.int32)
-
-
-CHECKS = _schedule()
+from ..inputs import MatrixLike
+from ..numerics import Count, Flag, is_traced
+from ..objectives import Score
+from ..programs import Record, Result, array_module
+from .loop import State
+from .stopping import CHECKS
 
 
 class Status(enum.IntEnum):
@@ -44,23 +34,21 @@ class Status(enum.IntEnum):
     """A traced input was negative or not finite, or the objective was not finite at the start."""
 
 
-def status_of(W: Any, H: Any, mass: Any, converged: Any, diverged: Any) -> Any:
-    """For factors as components x rows, and data of this `mass`. NumPy input compiles nothing."""
-    xp: Any = jnp if is_traced(W) else np
-    collapsed = ~((W.sum(axis=1) > 0) & (H.sum(axis=1) > 0)).any() & (mass > 0)
-    status = xp.where(converged, Status.CONVERGED, Status.MAX_STEPS)
-    status = xp.where(collapsed, Status.COLLAPSED, status)
-    return xp.where(diverged, Status.DIVERGED, status).astype(np.int32)
+def status_of(score: Score, settled: Flag, diverged: Flag) -> Count:
+    xp = array_module()
+    status = xp.where(settled, Status.CONVERGED, Status.MAX_STEPS)
+    status = xp.where(score.live == 0, Status.COLLAPSED, status)
+    return xp.where(diverged | ~xp.isfinite(score.value), Status.DIVERGED, status).astype(np.int32)
 
 
 class History(NamedTuple):
     """The objective at each convergence check."""
 
-    steps: Any
-    values: Any
+    steps: Int[Array, " checks"]
+    values: Float[Array, " checks"]
 
 
-class Fit(eqx.Module):
+class Fit(Record):
     """The result of `factorize`: `X ≈ W @ H`. It is a pytree, so it can leave `jit` and `vmap`.
 
     Attributes:
@@ -81,34 +69,32 @@ class Fit(eqx.Module):
     steps: Int[Array, ""]
     _status: Int[Array, ""]
     _history: Float[Array, " checks"]
-    state: Any
+    state: State | None
 
-    def as_a(self, kind: Any, *extras: Any) -> Any:
+    def __setstate__(self, saved: dict[str, PyTree]) -> None:
+        """A pickle whose state has other fields goes on from its factors."""
+        current = set(getattr(saved["state"], "__dict__", ())) == set(State.__dataclass_fields__)
+        vars(self).update(saved if current else saved | {"state": None})
+
+    def as_a(self, kind: Callable[..., Result], *extras: PyTree) -> Result:
         """The same fit as another class of `Fit`, which has the fields `extras` besides."""
         return kind(*(getattr(self, name) for name in Fit.__dataclass_fields__), *extras)
-
-    def apart(self) -> tuple[Any, "Fit"]:
-        """What has an entry for each sample, and the rest."""
-        return (self.W, self.state), replace(self, W=None, state=None)  # type: ignore[arg-type]
-
-    def joined(self, by_sample: Any) -> "Fit":
-        return replace(self, W=by_sample[0], state=by_sample[1])
 
     @property
     def _single(self) -> bool:
         return not is_traced((self._status, self._history)) and np.ndim(self._status) == 0
 
     @property
-    def status(self) -> Any:
+    def status(self) -> Status:
         """A `Status`; when traced or batched, an integer array that compares with one."""
-        return Status(int(self._status)) if self._single else self._status
+        return Status(int(self._status)) if self._single else self._status  # type: ignore[return-value]
 
     @property
-    def converged(self) -> Any:
+    def converged(self) -> bool:
         return self.status == Status.CONVERGED
 
     @property
-    def dead(self) -> Any:
+    def dead(self) -> Bool[Array, " rank"] | Flag:
         """Which components add nothing to `W @ H`."""
         used, shaped = ((readable(F) > 0).any(axis) for F, axis in [(self.W, -2), (self.H, -1)])
         return ~(used & shaped) if is_traced((used, shaped)) else ~(np.asarray(used) & np.asarray(shaped))
@@ -116,14 +102,14 @@ class Fit(eqx.Module):
     @property
     def history(self) -> History:
         """When traced or batched it has a fixed length, padded with step -1 and value NaN."""
-        xp: Any = jnp if is_traced((self.steps, self._history)) else np
+        xp: ModuleType = jnp if is_traced((self.steps, self._history)) else np
         last = xp.asarray(self.steps)[..., None]
         checks, before = (
             a.reshape((1,) * self.steps.ndim + (-1,)) for a in (CHECKS, np.insert(CHECKS[:-1], 0, -1))
         )
         steps, reached = xp.minimum(checks, last), before < last
         if self._single:
-            return History(steps[reached], np.asarray(self._history)[reached])
+            return History(steps[reached], xp.asarray(self._history)[reached])
         return History(xp.where(reached, steps, -1), xp.where(reached, self._history, np.nan))
 
     def __repr__(self) -> str:
@@ -135,3 +121,7 @@ class Fit(eqx.Module):
             f"{type(self).__name__}({shapes}, status={self.status.name}, steps={self.steps}, "
             f"value={self.value:.6g}, kkt={self.kkt:.2g}{dead})"
         )
+
+
+# What `init=` takes: the name of a start, a pair `(W, H)`, or an earlier fit.
+Init = str | Sequence[MatrixLike] | Fit

@@ -1,35 +1,37 @@
 """How a solution moves when a force is added to its gradient: a matrix-free Newton system."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from ..numerics import Factor, divide, epsilon
-from ..objectives import H_SIDE, W_SIDE, Pair, Pin, Problem, positive
+from ..objectives import H_SIDE, W_SIDE, Pair, Pin, Problem
 
 Factors = tuple[Factor, ...]
 
-# The Hessian is known only as well as the solution is, and is damped by this multiple of the doubt.
+# The Hessian is known only as well as the solution is, and is damped by this multiple of the uncertainty.
 DAMPING = 3
 # Conjugate gradients stop at this multiple of `kkt`, within these bounds.
 ACCURACY, LOOSEST = 100, 1e-3
 
 
 def _diagonal(problem: Problem, pair: Pair, side: int) -> Factor:
-    half = problem.half(side, pair)
-    return lax.stop_gradient(half.loss.curvature(pair[side]) + half.model(pair[side]).diagonal)
+    subproblem = problem.subproblem(side, pair)
+    return lax.stop_gradient(
+        subproblem.loss.curvature(pair[side]) + subproblem.quadratic(pair[side]).diagonal
+    )
 
 
 def snap(problem: Problem, pair: Pair, sides: tuple[int, ...]) -> Pair:
     """Zero the entries that a Newton step would, since some solvers only ever approach a bound."""
     snapped = list(pair)
     for side in sides:
-        half, F = problem.half(side, pair), pair[side]
-        step = half.feasible.step(F, half.gradient(F), positive(_diagonal(problem, pair, side)))
-        snapped[side] = half.feasible.enter(jnp.where(step < F, F, 0))
+        subproblem, F = problem.subproblem(side, pair), pair[side]
+        step = subproblem.feasible.step(F, subproblem.gradient(F), subproblem.curvature(F))
+        snapped[side] = subproblem.feasible.enter(jnp.where(step < F, F, 0))
     return snapped[0], snapped[1]
 
 
@@ -39,21 +41,21 @@ def sensitivity(
     sides: tuple[int, ...],
     forces: Factors,
     kkt: Array,
-    doubt: Array,
+    uncertainty: Array,
     limit: int,
 ) -> Factors:
     """`−Hessian⁻¹ forces` for the factors `sides`, among the entries that are not zero.
 
-    `kkt` and `doubt` are the solution's residual against its misfit and against the size of the
+    `kkt` and `uncertainty` are the solution's residual against its misfit and against the size of the
     data: one each for a whole fit, and one per row when solving for `W` alone.
     """
-    by_row = sides == (W_SIDE,) and problem.half(W_SIDE, pair).separable
-    kkt, doubt = (a[None] if by_row else a.max() for a in (kkt, doubt))
+    by_row = sides == (W_SIDE,) and problem.subproblem(W_SIDE, pair).separable
+    kkt, uncertainty = (a[None] if by_row else a.max() for a in (kkt, uncertainty))
 
     def gradients(*factors: Factor) -> Factors:
         at = factors[0], (factors[1] if H_SIDE in sides else pair[H_SIDE])
         near = problem.near(at)
-        return tuple(near.half(side, at).gradient(at[side]) for side in sides)
+        return tuple(near.subproblem(side, at).gradient(at[side]) for side in sides)
 
     _, hessian = jax.linearize(gradients, *(pair[side] for side in sides))
     diagonals = [_diagonal(problem.near(pair), pair, side) for side in sides]
@@ -70,7 +72,7 @@ def sensitivity(
             kept[H_SIDE] -= normal * divide(along, length)
         return tuple(kept)
 
-    damping = DAMPING * jnp.clip(jnp.nan_to_num(doubt, nan=1), epsilon(doubt), 1)
+    damping = DAMPING * jnp.clip(jnp.nan_to_num(uncertainty, nan=1), epsilon(uncertainty), 1)
 
     def times(changes: Factors) -> Factors:
         changes = restrict(changes)
@@ -80,7 +82,7 @@ def sensitivity(
     def precondition(residuals: Factors) -> Factors:
         return restrict(tuple(divide(r, d) for r, d in zip(residuals, diagonals, strict=True)))
 
-    def inner(a: Factors, b: Factors) -> Any:
+    def inner(a: Factors, b: Factors) -> PyTree:
         return sum((x * y).sum(axis=0 if by_row else None, keepdims=True) for x, y in zip(a, b, strict=True))
 
     tol = jnp.clip(ACCURACY * kkt, 10 * epsilon(kkt), LOOSEST)
@@ -102,7 +104,7 @@ def sensitivity(
 
 def _gauge(problem: Problem) -> Pin | None:
     """The pin; or, where nothing at all sets the scale, one that keeps each row's length."""
-    if problem.pin is not None or problem.penalties or problem.feasible[W_SIDE].axis is not None:
+    if problem.pin is not None or problem.objective.penalties or problem.feasible[W_SIDE].axis is not None:
         return problem.pin
     return Pin.of(2, (problem.feasible[W_SIDE].fixed, problem.feasible[H_SIDE].fixed), ())
 
@@ -120,7 +122,7 @@ def _conjugate_gradients(
     def plus(a: Factors, scale: Array, b: Factors) -> Factors:
         return tuple(x + scale * y for x, y in zip(a, b, strict=True))
 
-    def iterate(carry: Any) -> Any:
+    def one_iteration(carry: PyTree) -> PyTree:
         x, residual, direction, size, active, count = carry
         bent = times(direction)
         curvature = inner(direction, bent)
@@ -138,5 +140,5 @@ def _conjugate_gradients(
     eased = precondition(target)
     first = inner(target, eased)
     start = (tuple(map(jnp.zeros_like, target)), target, eased, first, first > 0, 0)
-    x = lax.while_loop(lambda carry: carry[4].any() & (carry[5] < limit), iterate, start)[0]
+    x = lax.while_loop(lambda carry: carry[4].any() & (carry[5] < limit), one_iteration, start)[0]
     return tuple(part * unit for part in x)

@@ -1,16 +1,16 @@
 """Where a fit starts."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Bool
 
 from ..data import Matrix
-from ..numerics import Factor, divide, dot, epsilon, root
+from ..numerics import Count, Factor, Gram, divide, dot, epsilon, indicator, root
 from ..objectives import H_SIDE, W_SIDE, KullbackLeibler, Pair, Problem
+from ..programs import program
 from ..solvers import even_start
 
 OVERSAMPLING = 10
@@ -20,7 +20,7 @@ SETTLED, MAX_POWER_STEPS = 1e-2, 8
 FAINT = 1e-3
 
 
-def _in_use(problem: Problem, rank: int) -> Any:
+def _in_use(problem: Problem, rank: int) -> Bool[Array, "rank 1"] | np.ndarray:
     """Components up to the last one that is not switched off, by fixing its row of `H` at zero."""
     fixed = problem.feasible[H_SIDE].fixed
     if fixed is None:
@@ -28,13 +28,12 @@ def _in_use(problem: Problem, rank: int) -> Any:
     return lax.cummax((fixed.free + fixed.values).sum(axis=1, keepdims=True), reverse=True) > 0
 
 
-def _line_scales(problem: Problem) -> tuple[Any, Any]:
+def _line_scales(problem: Problem) -> tuple[Array | int, Array | int]:
     """Factors for the rows and the columns of `X` that stand in for its weights, where a start has none."""
-    X = problem.X
-    if not X.weighted:
+    if problem.weight_sums is None:
         return 1, 1
-    columns = X.T.row_weights()
-    rows = X.project_weights(divide(1, columns)[None])[0]
+    columns = problem.weight_sums[H_SIDE]
+    rows = problem.X.project_weights(divide(1, columns)[None])[0]
     weights = [jnp.where(w > 0, divide(w, w.max()), 1)[None] for w in (rows, columns)]
     # Weighing a squared error by w is scaling the data by its root, and a KL divergence by w itself.
     return (
@@ -44,7 +43,7 @@ def _line_scales(problem: Problem) -> tuple[Any, Any]:
     )
 
 
-def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
+def nndsvd(problem: Problem, rank: int) -> Pair:
     """The larger non-negative part of each singular pair (Boutsidis and Gallopoulos 2008)."""
     scales = _line_scales(problem)
     U, values, V = leading_svd(problem.X.unweighted(), rank, _in_use(problem, rank).sum(), scales)
@@ -56,14 +55,15 @@ def nndsvd(problem: Problem, rank: int, key: Any) -> Pair:
     balance = root(root(divide(jnp.where(positive, b, 1 - b), jnp.where(positive, a, 1 - a))))
     size = root(values)
     # A component that the SVD has no use for gets a direction, from which it can come to life.
-    spare = size[0, 0] / V.shape[1] ** 0.5 * jumble(V.shape, V.dtype) ** 2
+    occupied = indicator(problem.sizes[H_SIDE].mass)[None]
+    spare = divide(size[0, 0] * occupied, root(occupied.sum())) * hashed_noise(V.shape, V.dtype) ** 2
     return size * balance * u / scales[0], jnp.where(
         size * balance > 0, divide(size, balance) * v, spare
     ) / scales[1]
 
 
 def leading_svd(
-    X: Matrix, rank: int, used: Any, scales: tuple[Any, Any] = (1, 1)
+    X: Matrix, rank: int, used: ArrayLike, scales: tuple[Array | int, Array | int] = (1, 1)
 ) -> tuple[Factor, Array, Factor]:
     """A randomised SVD from products alone, of `X` with its rows and columns multiplied by `scales`.
 
@@ -72,9 +72,11 @@ def leading_svd(
     """
     n, m = X.shape
     width = rank + OVERSAMPLING
-    place, tall = np.arange(width)[:, None], X.tile_rows(width) < n
+    place, tall = np.arange(width)[:, None], X.tile_rows(width, n) < n
 
-    def orthonormal(X: Matrix, G: Factor, own: Any, other: Any) -> tuple[Factor, Array, Array]:
+    def orthonormal(
+        X: Matrix, G: Factor, own: Array | int, other: Array | int
+    ) -> tuple[Factor, Array, Array]:
         B = own * X.project(G * other)
         squares, turn = _eigh(X.gram(B))
         squares, turn = squares[::-1, None], turn.T[::-1]
@@ -94,7 +96,11 @@ def leading_svd(
         jnp.zeros(shape, X.dtype)
         for shape in [(width, 1), (width, width), (n, width) if tall else (width, n)]
     )
-    start = (jumble((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5, *blank, jnp.array(True))
+    start = (
+        hashed_noise((width, m), X.dtype) * (place < used + OVERSAMPLING) / m**0.5,
+        *blank,
+        jnp.array(True),
+    )
     # A bounded loop, since `Unrolled` differentiates it.
     V, values, turn, U, _ = lax.fori_loop(
         0, MAX_POWER_STEPS, lambda _, carry: lax.cond(carry[-1], power_step, lambda c: c, carry), start
@@ -110,7 +116,7 @@ def _eigh(A: Array) -> tuple[Array, Array]:
 
 
 @_eigh.defjvp
-def _eigh_jvp(primals: Any, tangents: Any) -> Any:
+def _eigh_jvp(primals: tuple[Gram], tangents: tuple[Gram]) -> tuple[tuple[Array, Gram], tuple[Array, Gram]]:
     values, vectors = _eigh(*primals)
     turned = dot("ik,il->kl", vectors, dot("ij,jl->il", tangents[0], vectors))
     gaps = values[None] - values[:, None]
@@ -119,7 +125,7 @@ def _eigh_jvp(primals: Any, tangents: Any) -> Any:
     return (values, vectors), (jnp.diag(turned), dot("ik,kl->il", vectors, mixing))
 
 
-def jumble(shape: tuple[int, ...], dtype: Any) -> Array:
+def hashed_noise(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
     """Numbers in [-1, 1) with no pattern. `jax.random` would add 0.2 s to every compilation."""
     row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
     mixed = (row + 1) * jnp.uint32(2654435761) + column
@@ -132,28 +138,31 @@ def _lengths(F: Factor) -> Array:
     return root((F * F).sum(axis=1, keepdims=True))
 
 
-def random(problem: Problem, rank: int, key: Any) -> Pair:
+def random(problem: Problem, rank: int, key: Array, samples: Count | None) -> Pair:
     """Uniform entries, scaled to the data. Component `k` gets the same ones whatever the rank."""
     X, (n, m) = problem.X, problem.X.shape
     keys = jax.vmap(lambda k: jax.random.fold_in(key, k))(jnp.arange(rank))
     draws = 1 - jax.vmap(lambda key: jax.random.uniform(key, (n + m,), X.dtype))(keys)
     scales = _line_scales(problem)
-    W, H = draws[:, :n] / scales[0], problem.feasible[H_SIDE].mask(draws[:, n:] / scales[1])
+    # Those for H follow those for the true `samples`, so that any padding changes no draw.
+    for_H = draws[:, n:] if samples is None else lax.dynamic_slice_in_dim(draws, samples, m, 1)
     mass = X.row_sums(jnp.abs)
+    W = draws[:, :n] / scales[0] * (mass > 0)[None]
+    H = problem.feasible[H_SIDE].mask(for_H / scales[1] * (X.T.row_sums(jnp.abs) > 0)[None])
     size = root(divide(mass.sum(), (W * X.project_weights(H)).sum(), 1))
     if problem.loss.takes_negative:
         # Where much of the data is negative, no sample may have any use for a flat component. Each then
         # starts as the positive part of one sample, which alone has much of it.
         sums = X.row_sums(lambda x: x)
-        samples = jax.nn.one_hot((draws[:, :n] * (sums + mass > 0)[None]).argmax(axis=1), n, dtype=X.dtype)
-        parts = jnp.maximum(X.unweighted().T.project(samples), 0)
+        chosen = jax.nn.one_hot((draws[:, :n] * (sums + mass > 0)[None]).argmax(axis=1), n, dtype=X.dtype)
+        parts = jnp.maximum(X.unweighted().T.project(chosen), 0)
         signed = sums.sum() < mass.sum() / 2
         H *= jnp.where(signed, divide(parts, parts.max(axis=1, keepdims=True)) + FAINT, 1)
-        W *= jnp.where(signed, samples + FAINT, 1)
+        W *= jnp.where(signed, chosen + FAINT, 1)
     return size * W, size * H
 
 
-def spa(problem: Problem, rank: int, key: Any) -> Pair:
+def spa(problem: Problem, rank: int) -> Pair:
     """Successive projection: the components start as the most extreme samples."""
     X = problem.X.unweighted()
     (n, m), shrink = X.shape, divide(1, X.row_sums(jnp.abs))
@@ -168,31 +177,34 @@ def spa(problem: Problem, rank: int, key: Any) -> Pair:
 
     blank = jnp.zeros((rank, m), X.dtype)
     H = lax.fori_loop(0, rank, pick, (blank, blank, X.row_sums(jnp.square) * shrink**2))[0]
-    W = even_start(problem.half(W_SIDE, (blank, H * _in_use(problem, rank))))
+    W = even_start(problem.subproblem(W_SIDE, (blank, H * _in_use(problem, rank))))
     balance = root(divide(_lengths(W), _lengths(H), 1))
     return divide(W, balance), H * balance
 
 
-STARTS: dict[str, Callable[[Problem, int, Any], Pair]] = {
-    "auto": nndsvd,
-    "nndsvd": nndsvd,
-    "random": random,
-    "spa": spa,
-}
+STARTS = ("auto", "nndsvd", "random", "spa")
 
 
-def named_start(problem: Problem, name: str, rank: int, key: Any, positive: bool) -> Pair:
-    W, H = STARTS[name](problem, rank, key)
+@program
+def named_start(
+    problem: Problem, name: str, rank: int, key: Array | None, samples: Count | None, positive: bool
+) -> Pair:
+    """Rows and columns that are empty start at zero. With `positive`, the others do not."""
     used = _in_use(problem, rank)
+    if key is not None:  # only a random start has one
+        W, H = random(problem, rank, key, samples)
+        return W * used, H
+    W, H = (spa if name == "spa" else nndsvd)(problem, rank)
     # Where zero is only a trap, and not a pole, the start that is asked for by name keeps its zeros.
-    if name != "random":
-        if not (problem.loss.barrier or (positive and name != "nndsvd")):
-            return W * used, H
-        W, H = (_filled(F * scale) / scale for F, scale in zip((W, H), _line_scales(problem), strict=True))
-    seen = [X.row_sums(jnp.abs)[None] > 0 for X in (problem.X, problem.X.T)]
-    return jnp.where(seen[W_SIDE] & used, W, 0), jnp.where(seen[H_SIDE], H, 0)
+    if problem.loss.barrier or (positive and name != "nndsvd"):
+        seen = [X.row_sums(jnp.abs)[None] > 0 for X in (problem.X, problem.X.T)]
+        W, H = (
+            jnp.where(lines, _filled(F * scale, lines) / scale, 0)
+            for F, scale, lines in zip((W, H), _line_scales(problem), seen, strict=True)
+        )
+    return W * used, H
 
 
-def _filled(F: Factor) -> Factor:
-    means = F.mean(axis=1, keepdims=True)
+def _filled(F: Factor, seen: Array) -> Factor:
+    means = divide(F.sum(axis=1, keepdims=True), seen.sum(dtype=F.dtype))
     return jnp.maximum(F, jnp.where(means > 0, means, FAINT * means[0, 0]))

@@ -1,23 +1,26 @@
 """Checks of what users pass in. They run on the host, so they compile nothing."""
 
 import hashlib
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Float, PyTree
 
-from ..numerics import is_traced
+from ..numerics import Flag, is_traced
 from .errors import EntryError
+from .kinds import KeyLike, MatrixLike
 
 
-def float_type(dtype: Any) -> np.dtype:
+def float_type(dtype: DTypeLike) -> np.dtype:
     """The casting rule: float32 stays float32, and all else becomes JAX's default float."""
     return np.dtype(jax.dtypes.canonicalize_dtype(np.float32 if dtype == np.float32 else float))
 
 
-def as_real(value: Any, name: str) -> Any:
+def as_real(value: MatrixLike, name: str) -> Array:
     """`value` as a NumPy or JAX array of real numbers, without a copy where it already is one."""
     if isinstance(value, np.ma.MaskedArray):
         value = np.ma.filled(value.astype(float_type(value.dtype)), np.nan)
@@ -41,7 +44,7 @@ def as_real(value: Any, name: str) -> Any:
     return value
 
 
-def non_negative(value: Any, name: str) -> Any:
+def non_negative(value: MatrixLike, name: str) -> Array:
     """`value` as a float array. Unless it is traced, it must be finite and non-negative."""
     array = as_real(value, name)
     if not is_traced(array):
@@ -52,13 +55,13 @@ def non_negative(value: Any, name: str) -> Any:
     return array.astype(float_type(array.dtype))
 
 
-def out_of_range(name: str, index: Any, value: Any) -> EntryError:
+def out_of_range(name: str, index: Sequence[int] | np.ndarray, value: float) -> EntryError:
     fault = "negative" if value < 0 else "NaN" if np.isnan(value) else "infinite"
     message = f"{name} must be finite and non-negative, but {{entry}} is {value}. Correct that value."
     return EntryError(name, index, fault, message)
 
 
-def scalar(value: Any, name: str) -> Any:
+def scalar(value: ArrayLike, name: str) -> Float[Array, ""]:
     number = non_negative(value, name)
     if number.ndim:
         raise ValueError(
@@ -67,16 +70,16 @@ def scalar(value: Any, name: str) -> Any:
     return number
 
 
-def all_non_negative(tree: Any) -> Any:
+def all_non_negative(tree: PyTree) -> Flag:
     """What `non_negative` could not check: whether the traced numbers in `tree` are valid."""
-    valid = True
+    valid: Flag = np.True_
     for leaf in jax.tree.leaves(tree):
         if is_traced(leaf) and leaf.dtype.kind == "f":
             valid &= ((leaf >= 0) & (leaf < np.inf)).all()
     return valid
 
 
-def whole_number(value: Any, name: str, least: int) -> int:
+def whole_number(value: MatrixLike, name: str, least: int) -> int:
     if is_traced(value):
         raise ValueError(f"{name} cannot be traced. Pass it as a Python integer (a static argument).")
     if np.ndim(value) or np.asarray(value).dtype.kind not in "iu" or value < least:
@@ -84,7 +87,7 @@ def whole_number(value: Any, name: str, least: int) -> int:
     return int(value)
 
 
-def read_key(key: Any) -> Any:
+def read_key(key: KeyLike) -> Array:
     """A typed JAX key, from one of either kind, an integer seed, or `None` for a fixed one."""
     if key is None:
         return jax.random.key(0)

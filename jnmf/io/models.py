@@ -3,6 +3,7 @@
 Terms are stored by their public names and arguments, so that the format does not follow the classes.
 """
 
+import dataclasses
 import io
 import json
 from collections.abc import Callable
@@ -12,117 +13,69 @@ from typing import Any
 import jax
 import numpy as np
 import scipy.sparse
+from jaxtyping import PyTree
 
 from ..data import ShardedMatrix, Weights, as_source, is_sparse, prepare
 from ..files import replacing
 from ..fit import CHECKS, Fit, Status
+from ..inputs import PathLike, listed
 from ..labelled import Model
-from ..objectives import (
-    L1,
-    L2,
-    NAMES,
-    BetaDivergence,
-    CustomLoss,
-    CustomPenalty,
-    Frobenius,
-    Graph,
-    Huber,
-    ItakuraSaito,
-    KLSparsity,
-    KullbackLeibler,
-    LogSparsity,
-    Loss,
-    Objective,
-    Overlap,
-    Simplex,
-    beta_divergence,
-    frobenius,
-    graph,
-    huber,
-    itakura_saito,
-    kl,
-    kl_sparsity,
-    l1,
-    l2,
-    log_sparsity,
-    loss,
-    overlap,
-    penalty,
-    simplex,
-)
+from ..objectives import BUILDERS, LossTerm, Objective, Term, as_objective, recipe
 from .arrays import check_archive
 from .errors import ReadError, decoding, naming
 from .saved_labels import restore_labels, store_labels
 
 FORMAT = 2
+Json = dict[str, Any]
+ARGUMENTS_OF_BASES = {"weights", "missing", "strength", "on"}
 
-# For each class, the function that builds it and the arguments that it keeps as fields.
-TERMS: dict[type, tuple[Callable[..., Objective], tuple[str, ...]]] = {
-    Frobenius: (frobenius, ("weights",)),
-    KullbackLeibler: (kl, ("weights",)),
-    ItakuraSaito: (itakura_saito, ("weights",)),
-    BetaDivergence: (beta_divergence, ("beta", "weights")),
-    Huber: (huber, ("delta", "weights")),
-    CustomLoss: (loss, ("weights",)),
-    L1: (l1, ("strength",)),
-    L2: (l2, ("strength",)),
-    LogSparsity: (log_sparsity, ("strength",)),
-    Overlap: (overlap, ("strength",)),
-    KLSparsity: (kl_sparsity, ("strength", "target")),
-    Graph: (graph, ("adjacency", "strength")),
-    CustomPenalty: (penalty, ("strength",)),
-    Simplex: (simplex, ()),
-}
-BUILDERS = {build.__name__: build for build, _ in TERMS.values()}
+BY_NAME = {build.__name__: build for build in BUILDERS.values()}
 
 
-def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> None:
+def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None = None) -> None:
     """Write a `Model`, or a `Fit` with its `objective`. An interrupted write changes nothing.
 
-    A function of your own is saved only by name, and `load` asks for it again.
+    A function of your own is saved only by name, and a class by its name and fields. `load` asks for them.
     """
     if isinstance(model, Fit):
         objective = objective or getattr(model, "objective", None)
         if objective is None:
             raise ValueError("A fit does not know its objective. Pass it: save(path, fit, objective).")
-        model = Model(model, objective)
+        model = Model(model, as_objective(objective))
     elif not isinstance(model, Model) or objective is not None:
         raise ValueError("save takes a Model alone, or a Fit and its objective. Pickle an estimator.")
-    arrays: dict[str, Any] = {}
+    arrays: Json = {}
 
-    def store(value: Any) -> Any:
-        if value is None:
-            return None
+    def store(value: PyTree) -> PyTree:
+        if value is None or isinstance(value, str | int):
+            return value
         if isinstance(value, Weights):
-            return {
-                "weights": {
-                    name: store(getattr(value, name)) for name in ("rows", "columns", "entries", "background")
-                }
-            }
+            return {"weights": {name: store(part) for name, part in value.parts().items()}}
+        if isinstance(value, tuple | list):
+            return {"items": list(map(store, value))}
         if is_sparse(value):
             csr = as_source(value)
             return {"csr": [store(part) for part in (csr.data, csr.indices, csr.indptr)], "shape": csr.shape}
-        arrays[f"array{len(arrays)}"] = (
-            value.gathered() if isinstance(value, ShardedMatrix) else np.asarray(value)
-        )
+        array = value.gathered() if isinstance(value, ShardedMatrix) else np.asarray(value)
+        if array.dtype == object:
+            raise ValueError(
+                f"A term's fields can be saved if they are numbers, arrays or text, but one is {value!r}."
+            )
+        arrays[f"array{len(arrays)}"] = array
         return {"array": f"array{len(arrays) - 1}"}
 
-    terms: list[dict[str, Any]] = []
+    terms: list[Json] = []
     for term in model.objective.terms:
-        build, fields = TERMS[type(term)]
-        entry: dict[str, Any] = {
-            "term": build.__name__,
-            "arguments": {name: store(getattr(term, name)) for name in fields},
-        }
-        sides: Any = (term.side,) if isinstance(term, Simplex) else getattr(term, "sides", ())
-        if len(sides) == 1:
-            entry["on"] = NAMES[sides[0]]
-        if isinstance(term, Loss):
-            entry["missing"] = "shrink" if term.shrinks else "ignore"
-        if term.is_custom:
-            taken = term.name in (earlier.get("function") for earlier in terms)
-            entry["function"] = f"{term.name} {len(terms)}" if taken else term.name
-        terms.append(entry)
+        name, arguments = recipe(term)
+        entry: Json = {"term": name if type(term) in BUILDERS else "class"}
+        if term.holds_function:
+            shared = type(term) in BUILDERS and term.name in (earlier.get("function") for earlier in terms)
+            entry["function"] = f"{term.name} {len(terms)}" if shared else term.name
+            entry["kind"] = "loss" if isinstance(term, LossTerm) else "penalty"
+        if term.holds_function and type(term) in BUILDERS:
+            del arguments["fn"]
+        entry |= {name: arguments.pop(name) for name in ("on", "missing") if name in arguments}
+        terms.append(entry | {"arguments": {name: store(value) for name, value in arguments.items()}})
     fit = model.fit
     header = {
         "jnmf": FORMAT,
@@ -138,8 +91,8 @@ def save(path: Any, model: Model | Fit, objective: Objective | None = None) -> N
         np.savez_compressed(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
 
 
-def load(path: Any, functions: dict[str, Callable[..., Any]] | None = None) -> Model:
-    """Read what `save` wrote. `functions` gives back custom functions by name.
+def load(path: PathLike, functions: dict[str, Callable[..., object]] | None = None) -> Model:
+    """Read what `save` wrote. `functions` gives back your functions and classes by name.
 
     Without them the factors still load, and only using the objective is an error.
     """
@@ -157,12 +110,14 @@ def load(path: Any, functions: dict[str, Callable[..., Any]] | None = None) -> M
         raise ReadError(f"it has format {header['jnmf']}, and this jnmf reads up to {FORMAT}. Upgrade jnmf.")
 
 
-def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, Any]) -> Model:
-    def fetch(stored: Any) -> Any:
-        if stored is None:
-            return None
+def _model(header: Json, arrays: Json, functions: Json) -> Model:
+    def fetch(stored: PyTree) -> PyTree:
+        if not isinstance(stored, dict):
+            return stored
+        if "items" in stored:
+            return tuple(map(fetch, stored["items"]))
         if "weights" in stored:
-            parts: dict[str, Any] = {name: fetch(part) for name, part in stored["weights"].items()}
+            parts: Json = {name: fetch(part) for name, part in stored["weights"].items()}
             entries = parts.pop("entries")
             return Weights(entries=None if entries is None else prepare(entries), **parts)
         if "csr" in stored:
@@ -171,17 +126,20 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
             return matrix
         return arrays[stored["array"]]
 
-    terms: list[Any] = []
+    terms: list[Term] = []
     for entry in header["objective"]:
         arguments = {name: fetch(value) for name, value in entry["arguments"].items()}
-        if "on" in entry:
-            arguments["on"] = entry["on"]
-        if "weights" in arguments:  # in format 1, every loss ignored the cells of weight zero
-            masked = arguments["weights"] is not None and arguments["weights"].has_missing_cells()
-            arguments["missing"] = entry.get("missing", "ignore" if masked else "shrink")
-        if "function" in entry:
-            arguments["fn"] = functions.get(entry["function"]) or _absent(entry["function"])
-        terms += BUILDERS[entry["term"]](**arguments).terms
+        arguments |= {name: entry[name] for name in ("on", "missing") if name in entry}
+        if "weights" in arguments and "missing" not in entry:  # format 1 ignored cells of weight zero
+            arguments["missing"] = "ignore" if _has_missing_cells(arguments["weights"]) else "shrink"
+        given = functions.get(entry.get("function"))
+        if entry["term"] == "class" and given is not None:
+            terms.append(_instance(given, arguments))
+            continue
+        if "function" in entry:  # without its class, a term is kept as a function that asks for it
+            arguments = {name: arguments[name] for name in ARGUMENTS_OF_BASES & set(arguments)}
+            arguments["fn"] = given or _absent(entry["function"])
+        terms += BY_NAME[entry["kind"] if entry["term"] == "class" else entry["term"]](**arguments).terms
     steps, values = arrays["history_steps"], arrays["history_values"]
     history = values[np.minimum(np.searchsorted(steps, CHECKS), len(steps) - 1)]
     numbers = {name: arrays[name] for name in ("W", "H", "value", "loss", "kkt", "steps")}
@@ -196,10 +154,31 @@ def _model(header: dict[str, Any], arrays: dict[str, Any], functions: dict[str, 
     )
 
 
-def _absent(name: str) -> Callable[..., Any]:
-    def ask(*_: Any) -> Any:
+def _has_missing_cells(weights: Weights | None) -> bool:
+    """Sparse weights without a background count as having some."""
+    if weights is None or weights.entries is None:
+        return weights is not None and weights.can_miss_cells
+    if is_sparse(weights.entries):
+        return weights.background is None or not as_source(weights.entries).data.all()
+    return not np.asarray(weights.entries).all()
+
+
+def _instance(kind: type[Term], saved: Json) -> Term:
+    """A user's term, made without its `__init__`, whose arguments need not be its fields."""
+    is_term = isinstance(kind, type) and issubclass(kind, Term)
+    if not is_term or {field.name for field in dataclasses.fields(kind)} != set(saved):
+        raise ReadError(
+            f"functions must give a class with the fields {listed(sorted(saved), 9)}, not {kind!r}."
+        )
+    static = {field.name for field in dataclasses.fields(kind) if field.metadata.get("static")}
+    numbers = {name: saved[name].item() for name in static if isinstance(saved[name], np.ndarray)}
+    return object.__new__(kind).but(**saved | numbers)
+
+
+def _absent(name: str) -> Callable[..., object]:
+    def ask(*_: object) -> None:
         raise ValueError(
-            f"This model's objective needs your function: load(path, functions={{{name!r}: ...}})."
+            f"This model's objective needs your function or class: load(path, functions={{{name!r}: ...}})."
         )
 
     ask.__name__ = name

@@ -1,43 +1,47 @@
 """Terms made from users' own functions."""
 
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import Array
-from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxpr_as_fun
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from ..data import Matrix, Sum, as_weights
-from ..inputs import all_non_negative, scalar
-from ..numerics import at_least, epsilon, tiny
-from .losses import shrinks
-from .row_losses import Size
-from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, Shapes, Term, side_of
+from ..data import Matrix, Sum
+from ..inputs import MatrixLike
+from ..numerics import Factor, at_least, epsilon, tiny
+from ..programs import Record
+from .quadratic import Quadratic
+from .sides import Pair, Shapes
+from .sizes import Size
+from .terms import LossTerm, Objective, PenaltyTerm, Term
 
 
 @dataclass(frozen=True)
-class Program:
+class Traced:
     """A traced function. Two are equal if they come from the same code and read the same."""
 
-    source: Any
+    source: Hashable
     text: str
-    jaxpr: Any = field(compare=False)
+    jaxpr: Jaxpr = field(compare=False)
 
 
-class Function(eqx.Module):
+class Function(Record):
     """A user's callable as a pytree, with the arrays that it holds as leaves."""
 
-    arrays: list[Any]
-    rest: Any = eqx.field(static=True)
+    arrays: list[Array]
+    rest: PyTree = eqx.field(static=True)
     name: str = eqx.field(static=True)
-    program: Program | None = eqx.field(static=True, default=None)
+    program: Traced | None = eqx.field(static=True, default=None)
 
     @classmethod
-    def of(cls, fn: Callable[..., Any]) -> "Function":
+    def of(cls, fn: Callable[..., Array]) -> "Function":
         if not callable(fn):
             raise TypeError(f"The first argument must be a function, not {fn!r}.")
         leaves, structure = jax.tree.flatten(fn)
@@ -68,10 +72,10 @@ class Function(eqx.Module):
             self.rest[0],
             tuple(getattr(leaf and leaf.value, "__code__", None) for leaf in self.rest[1]),
         )
-        program = Program((source, _inner_constants(closed.jaxpr)), str(closed.jaxpr), closed.jaxpr)
+        program = Traced((source, _inner_constants(closed.jaxpr)), str(closed.jaxpr), closed.jaxpr)
         return Function(list(closed.consts), None, self.name, program)
 
-    def __call__(self, *arguments: Array) -> Any:
+    def __call__(self, *arguments: Array) -> Array:
         if self.program is not None:
             (result,) = jaxpr_as_fun(ClosedJaxpr(self.program.jaxpr, self.arrays))(*arguments)
             return jnp.asarray(result, arguments[0].dtype)
@@ -84,7 +88,7 @@ class Function(eqx.Module):
 class _Identity:
     """Lets a leaf be static even if it cannot be hashed."""
 
-    value: Any
+    value: object
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Identity) and (self.value is other.value or self.value == other.value)
@@ -93,7 +97,7 @@ class _Identity:
         return hash(type(self.value))
 
 
-def _inner_constants(jaxpr: Any) -> tuple[int, ...]:
+def _inner_constants(jaxpr: Jaxpr) -> tuple[int, ...]:
     """Identifies the arrays that nested functions hold, which a program's text does not show."""
     found: list[int] = []
     for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
@@ -102,79 +106,77 @@ def _inner_constants(jaxpr: Any) -> tuple[int, ...]:
     return tuple(found)
 
 
-class Custom(Term):
-    fn: eqx.AbstractVar[Function]
+class CustomPenalty(PenaltyTerm):
+    fn: Function
 
-    is_custom: ClassVar[bool] = True
+    holds_function: ClassVar[bool] = True
 
     @property
     def name(self) -> str:
         return self.fn.name
 
+    def value(self, *factors: Array) -> Array:
+        return self._unless_absent(self.fn(*factors))
 
-class CustomPenalty(Custom, Penalty):
-    strength: Array
-    fn: Function
-
-    majorises: ClassVar[bool] = False
-    separable: ClassVar[bool] = False
-    holds_scale: ClassVar[bool] = True
-    traps: ClassVar[bool] = True
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        # Roots and norms have no gradient at zero, so it is taken a rounding error away.
+        W, H = (F + lax.stop_gradient(at_least(epsilon(F) * F.mean(), tiny(F) ** 0.5)) for F in pair)
+        gradient = self._unless_absent(jax.grad(self.total)((W, H))[side])
+        return Quadratic(gradient, jnp.maximum(-gradient, 0))
 
     def _unless_absent(self, a: Array) -> Array:
         """At strength zero, not even a NaN of the function's may show."""
         return jnp.where((self.strength == 0) & ~jnp.isfinite(a), 0, a)
 
-    def value(self, pair: Pair) -> Array:
-        factors = (pair[s].T if s == W_SIDE else pair[s] for s in self.sides)
-        return self.strength * self._unless_absent(self.fn(*factors))
-
-    def model(self, pair: Pair, side: int) -> Model:
-        # Roots and norms have no gradient at zero, so it is taken a rounding error away.
-        near = [F + jax.lax.stop_gradient(at_least(epsilon(F) * F.mean(), tiny(F) ** 0.5)) for F in pair]
-        gradient = self._unless_absent(jax.grad(self.value)((near[0], near[1]))[side])
-        return Model(gradient, jnp.maximum(-gradient, 0))
-
-    def fitted_to(self, shapes: Shapes) -> Self:
+    def fitted_to(self, shapes: Shapes) -> Term:
         fn = self.fn.traced(*(jax.ShapeDtypeStruct(shapes.of(s), shapes.dtype) for s in self.sides))
-        return replace(self, strength=self.strength.astype(shapes.dtype), fn=fn)
-
-    def valid(self) -> Any:
-        return all_non_negative(self.strength)
+        return self.but(strength=self.strength.astype(shapes.dtype), fn=fn)
 
 
-class CustomLoss(Custom, Loss):
+class CustomLoss(LossTerm):
     fn: Function
+    # The first and the second derivative by `y`, where they are given.
+    derivatives: tuple[Function | None, Function | None] = (None, None)
 
-    tol: ClassVar[float] = 1e-2
-    takes_negative: ClassVar[bool] = True
+    holds_function: ClassVar[bool] = True
 
-    def _positive(self, x: Array, y: Array) -> Array:
-        # A logarithm or a ratio is fine in a loss: predictions are kept off zero.
-        return at_least(y, at_least(epsilon(y) ** 2 * jnp.abs(x), tiny(y) ** 0.5))
+    @property
+    def name(self) -> str:
+        return self.fn.name
 
     def entry(self, x: Array, y: Array) -> Array:
-        return jax.vmap(jax.vmap(self.fn))(x, self._positive(x, y))
+        return jax.vmap(jax.vmap(self.fn))(x, y)
 
     def derivative(self, x: Array, y: Array) -> Array:
-        return jax.vmap(jax.vmap(jax.grad(self.fn, argnums=1)))(x, self._positive(x, y))
+        return jax.vmap(jax.vmap(self.derivatives[0] or jax.grad(self.fn, argnums=1)))(x, y)
+
+    def second_derivative(self, x: Array, y: Array) -> Array:
+        given = self.derivatives[1]
+        return super().second_derivative(x, y) if given is None else jax.vmap(jax.vmap(given))(x, y)
+
+    def sum_of(self, fn: Callable[[Array, Array], Array], onto: Factor | None = None, times: int = 0) -> Sum:
+        """A logarithm or a ratio is fine in a loss, as predictions are kept off zero."""
+        return Sum(
+            lambda x, y: fn(x, at_least(y, at_least(epsilon(y) ** 2 * jnp.abs(x), tiny(y) ** 0.5))), onto
+        )
 
     def size(self, X: Matrix) -> Size:
         def at(share: float) -> Array:
-            return X.apply(Sum(lambda x, y: jnp.nan_to_num(self.entry(x, share * x), posinf=0)))
+            return X.apply(Sum(lambda x, y: jnp.nan_to_num(self.entries.fn(x, share * x), posinf=0)))
 
         # For a squared loss this is exactly Σ x².
         return Size(8 * jnp.abs(at(0.5) - at(1.0)), at(1.0))
 
-    def fitted_to(self, shapes: Shapes) -> Self:
-        fn = self.fn.traced(*[jax.ShapeDtypeStruct((), shapes.dtype)] * 2)
-        return replace(self.with_weights_for(shapes), fn=fn)
+    def fitted_to(self, shapes: Shapes) -> Term:
+        two_numbers = [jax.ShapeDtypeStruct((), shapes.dtype)] * 2
+        fn, first, second = (fn and fn.traced(*two_numbers) for fn in (self.fn, *self.derivatives))
+        bare = LossTerm.fitted_to(
+            self.but(fn=None, derivatives=None), shapes
+        )  # what they hold keeps its types
+        return bare.but(fn=fn, derivatives=(first, second))
 
-    def valid(self) -> Any:
-        return all_non_negative(self.weights)
 
-
-def penalty(fn: Callable[..., Any], strength: Any = 1.0, on: str | None = None) -> Objective:
+def penalty(fn: Callable[..., Array], strength: ArrayLike = 1.0, on: str | None = None) -> Objective:
     """`strength · fn(F)` for the factor `on`, or `strength · fn(W, H)` without `on`.
 
     `fn` is any JAX function that returns one number, or a callable pytree such as an Equinox
@@ -187,13 +189,14 @@ def penalty(fn: Callable[..., Any], strength: Any = 1.0, on: str | None = None) 
     jnmf.frobenius() + jnmf.penalty(roughness, 2.0, on="H")
     ```
     """
-    sides = (W_SIDE, H_SIDE) if on is None else (side_of(on),)
-    return Objective((CustomPenalty(sides=sides, strength=scalar(strength, "strength"), fn=Function.of(fn)),))
+    return Objective((CustomPenalty(Function.of(fn), strength=strength, on=on),))
 
 
-def loss(fn: Callable[[Array, Array], Any], weights: Any = None, *, missing: str = "shrink") -> Objective:
+def loss(
+    fn: Callable[[Array, Array], Array], weights: MatrixLike = None, *, missing: str = "shrink"
+) -> Objective:
     """The loss `Σ Ω fn(x, y)` over entries `x` of `X` and `y` of `W H`.
 
     `fn` is any JAX function of two numbers that is smallest where `y` equals `x`.
     """
-    return Objective((CustomLoss(as_weights(weights), Function.of(fn), shrinks=shrinks(missing)),))
+    return Objective((CustomLoss(Function.of(fn), weights=weights, missing=missing),))

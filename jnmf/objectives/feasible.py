@@ -1,8 +1,7 @@
 """Where one factor may lie: non-negative, with fixed entries, and perhaps on a simplex."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool
@@ -17,10 +16,10 @@ class Fixed(NamedTuple):
     values: Factor
 
 
-class Feasible(eqx.Module):
+class Feasible(NamedTuple):
     fixed: Fixed | None = None
     # The axis along which the factor, as components x rows, sums to one.
-    axis: int | None = eqx.field(static=True, default=None)
+    axis: int | None = None
 
     def hold(self, F: Factor) -> Factor:
         return F if self.fixed is None else jnp.where(self.fixed.free, F, self.fixed.values)
@@ -36,7 +35,7 @@ class Feasible(eqx.Module):
         F = jnp.where(self._sum(F) > 0, F, ones)
         return self.hold(F * divide(self._room(), self._sum(F)))
 
-    def project(self, Z: Factor, metric: Any = 1.0, lower: Any = 0.0) -> Factor:
+    def project(self, Z: Factor, metric: Array | float = 1.0, lower: Array | float = 0.0) -> Factor:
         """The feasible point, at or above `lower`, that is nearest to `Z` in `Σ metric · change²`."""
         if self.axis is None:
             return self.hold(jnp.maximum(Z, lower))
@@ -74,5 +73,5 @@ class Feasible(eqx.Module):
     def _sum(self, F: Factor) -> Array:
         return F.sum(axis=self.axis, keepdims=True)
 
-    def _room(self) -> Any:
+    def _room(self) -> Array | int:
         return 1 if self.fixed is None else jnp.maximum(1 - self._sum(self.fixed.values), 0)

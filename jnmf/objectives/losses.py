@@ -1,23 +1,19 @@
 """The built-in losses."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
-from ..data import VANISHES, Matrix, Stored, Sum, as_weights
-from ..inputs import all_non_negative, as_real, float_type, scalar
-from ..numerics import Factor, at_least, divide, epsilon, is_traced, quotient, tiny
-from .row_losses import Partial, Size, SplitPartial, Squares
+from ..data import VANISHES, Matrix, Stored, Sum
+from ..inputs import MatrixLike, all_non_negative, as_real, float_type, scalar
+from ..numerics import Factor, Flag, Real, at_least, divide, epsilon, is_traced, quotient, tiny
+from .sizes import Size
 from .terms import Objective, SplitLoss
-
-
-def shrinks(missing: Any) -> bool:
-    if not (isinstance(missing, str) and missing in ("shrink", "ignore")):
-        raise ValueError(f'missing must be "shrink" or "ignore", not {missing!r}.')
-    return missing == "shrink"
 
 
 class Frobenius(SplitLoss):
@@ -25,7 +21,6 @@ class Frobenius(SplitLoss):
     row_tol: ClassVar[float] = 1e-4
     degree: ClassVar[int | None] = 2
     squared: ClassVar[bool] = True
-    takes_negative: ClassVar[bool] = True
     barrier: ClassVar[bool] = False
 
     def entry(self, x: Array, y: Array) -> Array:
@@ -34,18 +29,15 @@ class Frobenius(SplitLoss):
     def size(self, X: Matrix) -> Size:
         return Size(X.row_sums(jnp.square))
 
-    def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
-        return Squares.of(self, X, G, size)
-
-    def powers(self) -> tuple[Any, Any]:
+    def powers(self) -> tuple[Real, Real]:
         return 1, 0
 
 
 class Divergence(SplitLoss):
     """A loss whose derivative is `push(x, y) - pull(x, y)`, entry by entry."""
 
-    def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
-        return SplitPartial(self, X, G, size)
+    tol: ClassVar[float] = 2e-2
+    takes_negative: ClassVar[bool] = False
 
     def push(self, x: Array, y: Array) -> Array:
         raise NotImplementedError
@@ -74,7 +66,7 @@ def _kl(x: Array, y: Array) -> Array:
 
 
 @_kl.defjvp
-def _kl_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+def _kl_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
     x, y = primals
     by_x = jnp.where(x > 0, jnp.log(quotient(_apart(x, y), _apart(y, x))), 0)
     return _kl(x, y), by_x * tangents[0] + (1 - quotient(x, _apart(y, x))) * tangents[1]
@@ -99,7 +91,7 @@ class KullbackLeibler(Divergence):
     def size(self, X: Matrix) -> Size:
         return Size(X.row_sums(lambda x: x))
 
-    def powers(self) -> tuple[Any, Any]:
+    def powers(self) -> tuple[Real, Real]:
         return 0, 1
 
 
@@ -122,13 +114,13 @@ class BetaDivergence(Divergence):
 
     def entry(self, x: Array, y: Array) -> Array:
         # One formula for every β, 0 and 1 included, scaled by the larger argument to stay in range.
-        flip = x > y
-        beta = jnp.where(flip, 1 - self.beta, self.beta)
-        ratio = quotient(jnp.where(flip, y, x), jnp.where(flip, x, y))
+        above = x > y
+        beta = jnp.where(above, 1 - self.beta, self.beta)
+        ratio = quotient(jnp.where(above, y, x), jnp.where(above, x, y))
         log, low = jnp.log(ratio), beta < 0.5
         gap = jnp.where(low, _growth(beta, log), ratio * _growth(beta - 1, log)) - (ratio - 1)
         shape = gap / jnp.where(low, beta - 1, beta)
-        return jnp.maximum(self.push(x, y) * jnp.where(flip, x, y) * shape, 0)
+        return jnp.maximum(self.push(x, y) * jnp.where(above, x, y) * shape, 0)
 
     def push(self, x: Array, y: Array) -> Array:
         return jnp.exp((self.beta - 1) * jnp.log(y))
@@ -139,15 +131,17 @@ class BetaDivergence(Divergence):
     def size(self, X: Matrix) -> Size:
         return Size(X.apply(Sum(lambda x, y: x * self.push(x, x)), shifted=True))
 
-    def powers(self) -> tuple[Any, Any]:
+    def powers(self) -> tuple[Real, Real]:
         return jnp.maximum(self.beta - 1, 0), jnp.maximum(2 - self.beta, 0)
 
-    def valid(self) -> Any:
-        return all_non_negative(self.weights) & (abs(self.beta) < np.inf)
+    def valid(self) -> Flag:
+        return super().valid() & (abs(self.beta) < np.inf)
 
 
 class ItakuraSaito(BetaDivergence):
     """β = 0, without the powers."""
+
+    beta: Array = eqx.field(default_factory=lambda: np.zeros(()))
 
     def entry(self, x: Array, y: Array) -> Array:
         ratio = quotient(x, y)
@@ -181,14 +175,14 @@ class Huber(Divergence):
     def size(self, X: Matrix) -> Size:
         return Size(X.row_sums(lambda x: 2 * self.entry(x, jnp.zeros_like(x))))
 
-    def powers(self) -> tuple[Any, Any]:
+    def powers(self) -> tuple[Real, Real]:
         return 1, 0
 
-    def valid(self) -> Any:
-        return super().valid() & (self.delta > 0)
+    def valid(self) -> Flag:
+        return all_non_negative(self) & (self.delta > 0)
 
 
-def frobenius(weights: Any = None, *, missing: str = "shrink") -> Objective:
+def frobenius(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The squared loss `½ Σ Ω (X − WH)²`, for Gaussian noise.
 
     Args:
@@ -197,26 +191,26 @@ def frobenius(weights: Any = None, *, missing: str = "shrink") -> Objective:
             `"ignore"` leaves the bare masked loss, under which they can be far outside the data's range.
             Every loss takes these two arguments.
     """
-    return Objective((Frobenius(as_weights(weights), shrinks=shrinks(missing)),))
+    return Objective((Frobenius(weights=weights, missing=missing),))
 
 
 FROBENIUS = frobenius()
 
 
-def kl(weights: Any = None, *, missing: str = "shrink") -> Objective:
+def kl(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The generalised Kullback-Leibler divergence `Σ Ω (x log(x/y) − x + y)`, for counts."""
-    return Objective((KullbackLeibler(as_weights(weights), shrinks=shrinks(missing)),))
+    return Objective((KullbackLeibler(weights=weights, missing=missing),))
 
 
-def itakura_saito(weights: Any = None, *, missing: str = "shrink") -> Objective:
+def itakura_saito(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The Itakura-Saito divergence `Σ Ω (x/y − log(x/y) − 1)`, for power spectra.
 
     It is infinite at zero, so `1e-9` of each row's mean is added to both `x` and `y`.
     """
-    return Objective((ItakuraSaito(as_weights(weights), np.zeros(()), shrinks=shrinks(missing)),))  # type: ignore[arg-type]
+    return Objective((ItakuraSaito(weights=weights, missing=missing),))
 
 
-def beta_divergence(beta: Any, weights: Any = None, *, missing: str = "shrink") -> Objective:
+def beta_divergence(beta: ArrayLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The β-divergence `Σ Ω (x^β + (β−1) y^β − β x y^(β−1)) / (β(β−1))`.
 
     β of 2, 1 and 0 give `frobenius`, `kl` and `itakura_saito`. For any other β, or a traced one,
@@ -228,14 +222,12 @@ def beta_divergence(beta: Any, weights: Any = None, *, missing: str = "shrink") 
     named = {0.0: itakura_saito, 1.0: kl, 2.0: frobenius}
     if not is_traced(beta) and float(beta) in named:
         return named[float(beta)](weights, missing=missing)
-    return Objective(
-        (BetaDivergence(as_weights(weights), beta.astype(float_type(beta.dtype)), shrinks=shrinks(missing)),)
-    )
+    return Objective((BetaDivergence(beta.astype(float_type(beta.dtype)), weights=weights, missing=missing),))
 
 
-def huber(delta: Any, weights: Any = None, *, missing: str = "shrink") -> Objective:
+def huber(delta: ArrayLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond."""
     delta = scalar(delta, "delta")
     if not is_traced(delta) and delta == 0:
         raise ValueError("delta must be positive. Choose about the size of an ordinary residual.")
-    return Objective((Huber(as_weights(weights), delta, shrinks=shrinks(missing)),))
+    return Objective((Huber(delta, weights=weights, missing=missing),))

@@ -9,18 +9,16 @@ objective also draws those cells towards a baseline `B`, a level for each row ti
 observed cells in number. λ vanishes where data is really fitted exactly, but not where it is overfitted.
 """
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from ..data import Matrix, Rows, Sum, across
-from ..numerics import Factor, PerRow, divide, dot, root
-from .row_losses import Partial, Size, Squares
-
-if TYPE_CHECKING:
-    from .terms import Loss, Pair
+from ..numerics import Factor, PerRow, divide, dot, mean_of_positive, root
+from .sizes import Size
 
 # A missing cell never outweighs an observed one, and all of them never outweigh this many for each parameter.
 CELLS_PER_PARAMETER = 2
@@ -30,19 +28,19 @@ CLOSEST = 1e-4
 SMALLEST = 1e-3
 
 
-class Profile(NamedTuple):
-    """Each column's `level` in a typical row, and the `size` of its entries where they are not small."""
+class NewRows(NamedTuple):
+    """For rows that each stand alone: the components, and a typical row's coefficients if known."""
 
-    level: Array
-    size: Array
+    H: Factor
+    typical: Float[Array, " rank"] | None
 
-    @classmethod
-    def of_components(cls, H: Factor, typical: Array | None) -> "Profile":
-        """For rows whose coefficients are `typical`, or else hold equal shares of all the components."""
-        sums = H.sum(axis=1, keepdims=True)
-        amounts, shapes = (sums > 0) if typical is None else typical[:, None] * sums, divide(H, sums)
+    def columns(self) -> tuple[PerRow, PerRow]:
+        """Each column's level in a typical row, and the size of its entries where they are not small."""
+        sums = self.H.sum(axis=1, keepdims=True)
+        amounts = (sums > 0) if self.typical is None else self.typical[:, None] * sums
+        shapes = divide(self.H, sums)
         level = (amounts * shapes).sum(axis=0)
-        return cls(level, amounts.sum() * divide((amounts * shapes**2).sum(axis=0), level))
+        return level, amounts.sum() * divide((amounts * shapes**2).sum(axis=0), level)
 
 
 class Lines(NamedTuple):
@@ -55,18 +53,19 @@ class Lines(NamedTuple):
 class Slopes(NamedTuple):
     """The derivatives of `L + λ M` by `L` and by `M`, which weigh the two in a step."""
 
-    observed: Any
-    missing: Any
+    observed: Float[Array, " #rows"]
+    missing: Float[Array, " #rows"]
 
 
 def _levels(observed: Matrix, others: Array) -> PerRow:
     """Each row's sum over that of the columns' levels, with one more average cell to steady a short row."""
     sums, cells = jnp.maximum(observed.row_sums(lambda x: x), 0), observed.row_weights()
-    return divide(sums + divide(sums, cells), observed.project_weights(others[None])[0] + others.mean())
+    return divide(
+        sums + divide(sums, cells), observed.project_weights(others[None])[0] + mean_of_positive(others)
+    )
 
 
-@dataclass(frozen=True)
-class Shrinkage:
+class Shrinkage(NamedTuple):
     """The term `λ M`. `observed` has weight one in the cells that are.
 
     For new rows, `by_row`, each has its own λ, and the columns' part of the baseline is given.
@@ -80,17 +79,27 @@ class Shrinkage:
     by_row: bool
 
     @classmethod
-    def of(cls, loss: "Loss", X: Matrix, size: Size, profile: Profile | None) -> "Shrinkage":
-        observed, by_row = X.observed(), profile is not None
+    def of(
+        cls,
+        X: Matrix,
+        size: Size,
+        entries: Sum,
+        stiffness: Callable[[PerRow], PerRow] | None,
+        new_rows: NewRows | None,
+    ) -> "Shrinkage":
+        """For a loss with these `entries` and, unless it is squared, this `stiffness`."""
+        observed = X.observed()
         cells, column_weights = observed.row_weights(), jnp.ones(X.shape[1], X.dtype)
-        if profile is None:
+        if new_rows is None:
             counts = observed.T.row_weights()
             column_weights = divide(X.T.row_weights(), counts)
             means = divide(jnp.maximum(observed.T.row_sums(lambda x: x), 0), counts)
             sizes = divide(observed.T.row_sums(jnp.square), observed.T.row_sums(jnp.abs))
-            profile = Profile(_levels(observed.T, _levels(observed, means)), sizes)
-        rows, typical = _levels(observed, profile.level), profile.size.mean()
-        sizes = jnp.maximum(profile.size, SMALLEST * typical)
+            level = _levels(observed.T, _levels(observed, means))
+        else:
+            level, sizes = new_rows.columns()
+        rows, typical = _levels(observed, level), mean_of_positive(sizes)
+        sizes = jnp.maximum(sizes, SMALLEST * typical)
 
         # ω is what the observed cells of that row and column weigh, times the loss's curvature there.
         importance = divide(sizes, typical)[None] ** 2
@@ -99,32 +108,35 @@ class Shrinkage:
         )[0]
         columns = (column_weights > 0).sum(dtype=X.dtype)
         row_weights *= cells < columns
-        if not loss.squared:
+        if stiffness is not None:
             # In a sparse column, predictions lie between its mean and the size of its entries.
-            between = jnp.maximum(root(sizes) * root(profile.level), SMALLEST * typical)
-            row_weights *= divide(loss.stiffness(rows * typical), loss.stiffness(typical[None]))
-            column_weights *= loss.stiffness(between)
-        own = X.reduce(rows[None], profile.level[None], loss.entries)[0] - size.least
-        lines = Lines(rows, row_weights), Lines(profile.level, column_weights)
+            between = jnp.maximum(root(sizes) * root(level), SMALLEST * typical)
+            row_weights *= divide(stiffness(rows * typical), stiffness(typical))
+            column_weights *= stiffness(between)
+        own = X.reduce(rows[None], level[None], entries)[0] - size.least
+        lines = Lines(rows, row_weights), Lines(level, column_weights)
         return cls(
             observed,
             lines,
             jnp.maximum(own, CLOSEST * size.mass),
             size.least + jnp.zeros_like(own),
             (cells, columns),
-            by_row,
+            new_rows is not None,
         )
 
     def _pooled(self, per_row: Array) -> Array:
         return per_row if self.by_row else per_row.sum(keepdims=True)
 
-    def given(self, side: int, loss: Partial, slopes: Slopes) -> "Shrunk":
-        """Added to a loss that is a function of one factor."""
-        observed = self.observed.T if side else self.observed
-        cells = MissingCells(observed, loss.G, self.lines[side], self.lines[1 - side])
-        return Shrunk(loss.loss, loss.X, loss.G, loss.size, loss, cells, slopes)
+    def cells_of(self, side: int, G: Factor) -> "MissingCells":
+        return MissingCells(
+            self.observed.T if side else self.observed, G, self.lines[side], self.lines[1 - side]
+        )
 
-    def at(self, pair: "Pair", losses: PerRow | None) -> tuple[Array, Slopes]:
+    def cut(self, rows: Rows) -> "Shrinkage":
+        """For the `cells_of` some rows."""
+        return self._replace(observed=self.observed.cut(rows), lines=(rows.of(self.lines[0]), self.lines[1]))
+
+    def at(self, pair: tuple[Factor, Factor], losses: PerRow | None) -> tuple[Array, Slopes]:
         """`λ M` and the slopes, from each row's loss; or without those, for a fit that explains nothing."""
         (W, H), (cells, columns) = pair, self.cells
         live = H.any(axis=1) if self.by_row else H.any(axis=1) & W.any(axis=1)
@@ -136,7 +148,7 @@ class Shrinkage:
         if losses is None:
             return jnp.zeros((), H.dtype), Slopes(jnp.ones_like(strength), strength)
         L = jnp.maximum(self._pooled(losses) - self._pooled(self.least_loss), 0)
-        M = self._pooled(MissingCells(self.observed, H, *self.lines).values(W))
+        M = self._pooled(self.cells_of(0, H).values(W))
         reference = jnp.maximum(1 - divide(parameters, known), 0) ** 4 * self._pooled(self.baseline_loss)
         share = divide(L, L + reference, 1)
         slopes = Slopes(1 + strength * (1 - share) * divide(M, L + reference), strength * share)
@@ -182,75 +194,3 @@ class MissingCells(NamedTuple):
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         pull = self.own.level[None] * self.project_weights(self.G * self.other.level[None])
         return jnp.maximum(self.project(F, self.G, self.G), 0), jnp.maximum(pull, 0), self.curvature()
-
-
-@dataclass(frozen=True)
-class Shrunk(Partial):
-    """The loss on the observed cells plus `M`, each times its slope. What lowers this lowers `L + λ M`."""
-
-    observed: Partial
-    missing: MissingCells
-    slopes: Slopes
-
-    def _mixed(self, observed: Array, missing: Array) -> Array:
-        a, b = (slope.reshape((1,) * (missing.ndim - 1) + (-1,)) for slope in self.slopes)
-        return a * observed + b * missing
-
-    def before_cuts(self) -> Self:
-        return replace(self, observed=self.observed.before_cuts())
-
-    def cut(self, rows: Rows) -> Self:
-        observed = self.observed.cut(rows)
-        missing = self.missing._replace(
-            observed=self.missing.observed.cut(rows), own=rows.of(self.missing.own)
-        )
-        return replace(
-            self,
-            X=observed.X,
-            size=observed.size,
-            observed=observed,
-            missing=missing,
-            slopes=rows.of(self.slopes),
-        )
-
-    def values(self, F: Factor) -> PerRow:
-        return self._mixed(self.observed.values(F), self.missing.values(F))
-
-    def gradient(self, F: Factor) -> Factor:
-        return self.gradient_onto(F, self.G)
-
-    def gradient_onto(self, F: Factor, basis: Factor) -> Factor:
-        return self._mixed(self.observed.gradient_onto(F, basis), self.missing.gradient_onto(F, basis))
-
-    def curvature(self, F: Factor) -> Factor:
-        return self._mixed(self.observed.curvature(F), self.missing.curvature())
-
-    def curvature_onto(self, F: Factor, onto: Factor) -> Factor:
-        return self._mixed(self.observed.curvature_onto(F, onto), self.missing.project_weights(onto))
-
-    def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
-        """Its values are those of the observed cells alone, which is what a residual is held against."""
-        values, gradient, curvature = self.observed.survey(F)
-        gradient = self._mixed(gradient, self.missing.gradient_onto(F, self.G))
-        return values, gradient, self._mixed(curvature, self.missing.curvature())
-
-    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
-        missing = self.missing.split(F)
-        push, pull, curvature = map(self._mixed, self.observed.split(F), missing)
-        # Under a divergence a quadratic term would make the update overshoot, unless it damps both parts.
-        damping = 0 if self.loss.squared else self._mixed(jnp.zeros_like(F), missing[0])
-        return push + damping, pull + damping, curvature
-
-    def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
-        excess, size = self.observed.excess(F, change, self.observed.gradient(F))
-        bent = self.missing.squares(change, self.G) / 2
-        return self._mixed(excess, bent), self._mixed(size, bent)
-
-    @property
-    def gram(self) -> Array:
-        assert isinstance(self.observed, Squares)
-        return self.observed.gram
-
-    def along(self, change: Factor) -> PerRow:
-        assert isinstance(self.observed, Squares)
-        return self._mixed(self.observed.along(change), self.missing.squares(change, self.G))

@@ -1,13 +1,13 @@
 """The built-in penalties and the simplex constraint."""
 
 import abc
-from dataclasses import replace
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from ..data import (
     Matrix,
@@ -21,17 +21,30 @@ from ..data import (
     split_like,
     split_of,
 )
-from ..inputs import NO_NAMES, Names, Table, non_negative, places, scalar
-from ..numerics import Factor, at_least, dot, epsilon, gram, is_traced, quotient
+from ..inputs import NO_NAMES, MatrixLike, Names, Table, all_non_negative, non_negative, places, scalar
+from ..numerics import Factor, Flag, at_least, dot, epsilon, gram, is_traced, quotient
 from .losses import frobenius
-from .terms import NAMES, W_SIDE, Model, Objective, Pair, Penalty, Shapes, Simplex, Term, side_of
+from .quadratic import Quadratic
+from .sides import NAMES, W_SIDE, Pair, Shapes, side_of
+from .terms import Objective, PenaltyTerm, Simplex, Term
 
 
-class OneSided(Penalty):
-    strength: Array
+class OneSided(PenaltyTerm):
+    """A built-in penalty. Its `quadratic` is written out, and takes the factor as components x rows."""
 
-    def factor(self, pair: Pair) -> Factor:
-        return pair[self.sides[0]]
+    majorises: ClassVar[bool] = True
+    separable: ClassVar[bool] = True
+    holds_scale: ClassVar[bool] = False
+    traps: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        side_of(self.on)
+
+    def by_component(self, F: Array) -> Factor:
+        return F.T if self.on == "W" else F
+
+    def valid(self) -> Flag:
+        return all_non_negative(self)
 
 
 class Labelled(OneSided):
@@ -48,30 +61,32 @@ class Labelled(OneSided):
     def taken(self, places: np.ndarray) -> Self: ...
 
     def named(self, names: Names) -> Self:
-        shape = (self.length, None) if self.sides == (W_SIDE,) else (None, self.length)
-        return replace(self, names=self.names.or_else(names, shape))
+        shape = (self.length, None) if self.on == "W" else (None, self.length)
+        return self.but(names=self.names.or_else(names, shape))
 
     def in_order(self, names: Names) -> Self:
         if not self.names:
             return self
-        own, wanted = (n.rows if self.sides == (W_SIDE,) else n.columns for n in (self.names, names))
+        own, wanted = (n.rows if self.on == "W" else n.columns for n in (self.names, names))
         found = places(own, wanted, f"{Shapes._fields[self.sides[0]]} of {self.name}")
-        return replace(self if found is None else self.taken(found), names=NO_NAMES)
+        return (self if found is None else self.taken(found)).but(names=NO_NAMES)
 
 
 class Entrywise(Labelled):
-    """A penalty whose strength may differ from entry to entry."""
+    """A penalty whose strength may differ from entry to entry, and so has a `value` for each."""
+
+    strength: Array = eqx.field(converter=lambda s: non_negative(s, "strength"), kw_only=True)
 
     holds_scale: ClassVar[bool] = True
 
     @property
     def tied_to_rows(self) -> bool:
-        return self.sides == (W_SIDE,) and self.strength.ndim == 2 and len(self.strength) > 1
+        return self.on == "W" and self.strength.ndim == 2 and len(self.strength) > 1
 
     @classmethod
-    def of(cls, strength: Any, on: str) -> Self:
+    def of(cls, strength: MatrixLike, on: str) -> Self:
         table = Table(strength, None, index_of(strength)) if np.ndim(strength) == 1 else Table.of(strength)
-        return cls((side_of(on),), non_negative(table.X, "strength")).named(table.names)
+        return cls(strength=table.X, on=on).named(table.names)
 
     @property
     def length(self) -> int | None:
@@ -79,15 +94,13 @@ class Entrywise(Labelled):
         return count if count > 1 else None
 
     def taken(self, places: np.ndarray) -> Self:
-        return replace(
-            self, strength=self.strength[places] if self.sides == (W_SIDE,) else self.strength[..., places]
-        )
+        return self.but(strength=self.strength[places] if self.on == "W" else self.strength[..., places])
 
     @property
     def ignores_dead_components(self) -> bool:
         return self.strength.ndim == 0
 
-    def fitted_to(self, shapes: Shapes) -> Self:
+    def fitted_to(self, shapes: Shapes) -> Term:
         given, needed = self.strength.shape, shapes.of(self.sides[0])
         sizes = zip(given[::-1], needed[::-1], strict=False)
         if len(given) > 2 or any(size not in (1, full) for size, full in sizes):
@@ -101,22 +114,22 @@ class Entrywise(Labelled):
 class L1(Entrywise):
     linear: ClassVar[bool] = True
 
-    def value(self, pair: Pair) -> Array:
-        return (self.strengths() * self.factor(pair)).sum()
+    def value(self, F: Array) -> Array:
+        return F
 
-    def model(self, pair: Pair, side: int) -> Model:
-        return Model(self.strengths())
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        return Quadratic(self.strengths())
 
 
 class L2(Entrywise):
-    def value(self, pair: Pair) -> Array:
-        return (self.strengths() * self.factor(pair) ** 2).sum() / 2
+    def value(self, F: Array) -> Array:
+        return F**2 / 2
 
-    def model(self, pair: Pair, side: int) -> Model:
-        return Model(self.strengths() * pair[side], diagonal=self.strengths())
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        return Quadratic(self.strengths() * pair[side], diagonal=self.strengths())
 
     def constant_when_pinned(self) -> bool:
-        return self.sides != (W_SIDE,) and self.strength.shape[-1:] in ((), (1,))
+        return self.on == "H" and self.strength.shape[-1:] in ((), (1,))
 
 
 class LogSparsity(OneSided):
@@ -126,24 +139,21 @@ class LogSparsity(OneSided):
     holds_scale: ClassVar[bool] = True
     traps: ClassVar[bool] = True
 
-    def value(self, pair: Pair) -> Array:
-        return self.strength * jnp.log1p(self.factor(pair)).sum()
+    def value(self, F: Array) -> Array:
+        return jnp.log1p(F).sum()
 
-    def model(self, pair: Pair, side: int) -> Model:
-        return Model(self.strength / (1 + pair[side]))
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        return Quadratic(self.strength / (1 + pair[side]))
 
 
 class Overlap(OneSided):
-    def _coupling(self, F: Factor) -> Array:
-        return self.strength * (1 - jnp.eye(len(F), dtype=F.dtype))
+    def value(self, F: Array) -> Array:
+        products = gram(self.by_component(F))
+        return jnp.where(jnp.eye(len(products), dtype=bool), 0, products).sum() / 2
 
-    def value(self, pair: Pair) -> Array:
-        F = self.factor(pair)
-        return (self._coupling(F) * gram(F)).sum() / 2
-
-    def model(self, pair: Pair, side: int) -> Model:
-        coupling = self._coupling(pair[side])
-        return Model(dot("kl,ln->kn", coupling, pair[side]), gram=coupling)
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        coupling = self.strength * (1 - jnp.eye(len(pair[side]), dtype=pair[side].dtype))
+        return Quadratic(dot("kl,ln->kn", coupling, pair[side]), gram=coupling)
 
 
 class KLSparsity(OneSided):
@@ -157,15 +167,15 @@ class KLSparsity(OneSided):
         means = F.mean(axis=1, keepdims=True)
         return at_least(quotient(means, jnp.broadcast_to(self.target, means.shape)), epsilon(F))
 
-    def value(self, pair: Pair) -> Array:
-        ratio = self._ratio(self.factor(pair))
-        return self.strength * self.target * (ratio - 1 - jnp.log(ratio)).sum()
+    def value(self, F: Array) -> Array:
+        ratio = self._ratio(self.by_component(F))
+        return self.target * (ratio - 1 - jnp.log(ratio)).sum()
 
-    def model(self, pair: Pair, side: int) -> Model:
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
         ratio, each = self._ratio(pair[side]), self.strength / pair[side].shape[1]
-        return Model(each * (1 - 1 / ratio), each / ratio, each / (ratio**2 * self.target))
+        return Quadratic(each * (1 - 1 / ratio), each / ratio, each / (ratio**2 * self.target))
 
-    def valid(self) -> Any:
+    def valid(self) -> Flag:
         return super().valid() & (self.target > 0)
 
 
@@ -177,33 +187,33 @@ class Graph(Labelled):
 
     @property
     def tied_to_rows(self) -> bool:
-        return self.sides == (W_SIDE,)
+        return self.on == "W"
 
     @property
     def length(self) -> int:
         return self.adjacency.shape[0]
 
     def taken(self, places: np.ndarray) -> Self:
-        return replace(self, adjacency=reordered(self.adjacency, places, places))
+        return self.but(adjacency=reordered(self.adjacency, places, places))
 
     def _parts(self, F: Factor) -> tuple[Array, Factor]:
-        """`D` and `A F`, each times the strength."""
+        """`D` and `A F`."""
         A: Matrix = bind(self.adjacency)
         halves = [A] if self.symmetric else [A, A.T]
-        share = self.strength / len(halves)
+        share = 1 / len(halves)
         degree = sum(half.row_sums(lambda a: a) for half in halves)
-        return share * jnp.asarray(degree)[None], share * sum(half.project(F) for half in halves)
+        return share * jnp.asarray(degree)[None], share * jnp.asarray(sum(half.project(F) for half in halves))
 
-    def value(self, pair: Pair) -> Array:
-        F = self.factor(pair)
+    def value(self, F: Array) -> Array:
+        F = self.by_component(F)
         degree, pull = self._parts(F)
         return (F * (degree * F - pull)).sum() / 2
 
-    def model(self, pair: Pair, side: int) -> Model:
-        degree, pull = self._parts(pair[side])
-        return Model(degree * pair[side] - pull, pull, 2 * degree)  # since L ⪯ 2D
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        degree, pull = (self.strength * part for part in self._parts(pair[side]))
+        return Quadratic(degree * pair[side] - pull, pull, 2 * degree)  # since L ⪯ 2D
 
-    def fitted_to(self, shapes: Shapes) -> Self:
+    def fitted_to(self, shapes: Shapes) -> Term:
         side = self.sides[0]
         if self.adjacency.shape[0] != shapes[side]:
             raise ValueError(
@@ -211,10 +221,10 @@ class Graph(Labelled):
                 f"{shapes._fields[side]}, but the adjacency has shape {self.adjacency.shape}."
             )
         adjacency = split_like(self.adjacency, shapes.split if side == W_SIDE else None, "adjacency")
-        return Term.fitted_to(replace(self, adjacency=adjacency), shapes)
+        return Term.fitted_to(self.but(adjacency=adjacency), shapes)
 
 
-def l1(strength: Any, on: str) -> Objective:
+def l1(strength: MatrixLike, on: str) -> Objective:
     """`strength · Σ F` for the factor `on`, which under a squared loss makes entries exactly zero.
 
     `strength` may be an array that broadcasts to that factor.
@@ -222,34 +232,34 @@ def l1(strength: Any, on: str) -> Objective:
     return Objective((L1.of(strength, on),))
 
 
-def l2(strength: Any, on: str) -> Objective:
+def l2(strength: MatrixLike, on: str) -> Objective:
     """`strength/2 · ‖F‖²` for the factor `on`. `strength` may broadcast to that factor."""
     return Objective((L2.of(strength, on),))
 
 
-def log_sparsity(strength: Any, on: str = "W") -> Objective:
+def log_sparsity(strength: ArrayLike, on: str = "W") -> Objective:
     """`strength · Σ log(1 + F)`, which gives exact zeros under `kl`, where `l1` only shrinks.
 
     On `W` and for counts, each component that a sample uses costs it about `strength` counts, so those that
     would explain few are dropped.
     """
-    return Objective((LogSparsity((side_of(on),), scalar(strength, "strength")),))
+    return Objective((LogSparsity(strength=strength, on=on),))
 
 
-def overlap(strength: Any, on: str) -> Objective:
+def overlap(strength: ArrayLike, on: str) -> Objective:
     """`strength/2 · Σ fₖᵀfₗ` over all `k ≠ l`, which pushes the components of `on` apart."""
-    return Objective((Overlap((side_of(on),), scalar(strength, "strength")),))
+    return Objective((Overlap(strength=strength, on=on),))
 
 
-def kl_sparsity(strength: Any, on: str, target: Any = 0.05) -> Objective:
+def kl_sparsity(strength: ArrayLike, on: str, target: ArrayLike = 0.05) -> Objective:
     """`strength · Σₖ (ρ log(ρ/mₖ) − ρ + mₖ)`, which draws each component's mean to `ρ = target`."""
     target = scalar(target, "target")
     if not is_traced(target) and target == 0:
         raise ValueError("target must be positive. For a target of zero, use jnmf.l1.")
-    return Objective((KLSparsity((side_of(on),), scalar(strength, "strength"), target),))
+    return Objective((KLSparsity(target, strength=strength, on=on),))
 
 
-def graph(adjacency: Any, strength: Any, on: str) -> Objective:
+def graph(adjacency: MatrixLike, strength: ArrayLike, on: str) -> Objective:
     """`strength/2 · tr(Fᵀ L F)`, which draws the neighbours in a graph together.
 
     `adjacency` is a symmetric matrix, dense or sparse, over the samples for `on="W"` or over the
@@ -258,9 +268,7 @@ def graph(adjacency: Any, strength: Any, on: str) -> Objective:
     adjacency, nodes = read_adjacency(adjacency)
     stored = non_negative_matrix(adjacency, "adjacency")
     check_symmetric(stored, "adjacency")
-    term = Graph(
-        (side_of(on),), scalar(strength, "strength"), stored, not (is_traced(stored) or split_of(stored))
-    )
+    term = Graph(stored, not (is_traced(stored) or split_of(stored)), strength=strength, on=on)
     return Objective((term.named(Names(nodes, nodes)),))
 
 
@@ -269,11 +277,11 @@ def simplex(on: str) -> Objective:
     return Objective((Simplex(side_of(on)),))
 
 
-def pe_nmf(alpha: Any, beta: Any) -> Objective:
+def pe_nmf(alpha: ArrayLike, beta: ArrayLike) -> Objective:
     """Pattern-expression NMF (Zhang et al. 2008): distinct components, sparse coefficients."""
     return frobenius() + overlap(alpha, on="H") + l1(beta, on="W")
 
 
-def weighted_graph(weights: Any, adjacency: Any, lam: Any) -> Objective:
+def weighted_graph(weights: MatrixLike, adjacency: MatrixLike, lam: ArrayLike) -> Objective:
     """`½ Σ Ω (X − WH)² + lam/2 · tr(Wᵀ L W)`: weighted NMF with a graph over the samples."""
     return frobenius(weights) + graph(adjacency, lam, on="W")

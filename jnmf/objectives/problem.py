@@ -1,24 +1,55 @@
-"""An objective applied to data, and its two halves: one factor free, the other fixed."""
+"""An objective applied to data. It is built once for a fit, and each program of the fit takes it."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.tree_util import register_dataclass
+from jaxtyping import Float
 
-from ..data import Matrix, Reweighted, Rows, Stored, across, in_tiles
-from ..numerics import Factor, Tree, divide, dot, epsilon, root, tiny
+from ..data import Matrix, Reweighted, Rows, Stored, light_program
+from ..numerics import ROUNDING, Factor, Flag, PerRow, Tree, divide, epsilon, mean_of_positive, root
+from ..programs import array_module, fetch, is_tracing, possibly, program, split_arrays
 from .feasible import Feasible, Fixed
-from .missing import Profile, Shrinkage, Slopes
-from .row_losses import Partial, Size
-from .scale import Order, Pin
-from .terms import H_SIDE, W_SIDE, Loss, Model, Objective, Pair, Penalty, acting
+from .losses import Divergence
+from .missing import NewRows, Shrinkage, Slopes
+from .row_losses import RowLoss, ShrunkRowLoss, SplitRowLoss, SquaredRowLoss
+from .scale import Norm, Pin
+from .sides import H_SIDE, SIDES, W_SIDE, Pair
+from .sizes import Size
+from .subproblem import Subproblem
+from .terms import LossTerm, Objective, acting
 
-SIDES = (W_SIDE, H_SIDE)
+# Data is uneven if capping its heavy rows, or its heavy columns, leaves less than this share of its mass.
+EVEN = 0.5
 
-# Sums of many rounded terms are trusted to this many rounding errors of their size.
-ROUNDING = 4
+FixedPair = tuple[Fixed | None, Fixed | None]
+
+
+class Score(NamedTuple):
+    """How good a pair is.
+
+    `kkt` is its stationarity residual, and `misfit` what gains are held against. Differences in `value` below
+    `noise` mean nothing. `live` counts the components that add to `W H`, and is one for empty data.
+    """
+
+    value: Array
+    loss: Array
+    kkt: Array
+    misfit: Array
+    noise: Array
+    live: Array
+
+
+class Point(NamedTuple):
+    """A pair with its score, and with what the steps from there hold fixed: the weight of missing cells."""
+
+    pair: Pair
+    score: Score
+    slopes: Slopes | None
 
 
 def simplex_axes(objective: Objective) -> tuple[int | None, int | None]:
@@ -27,17 +58,21 @@ def simplex_axes(objective: Objective) -> tuple[int | None, int | None]:
     return (0 if W_SIDE in sides else None), (1 if len(sides) == 2 else None)
 
 
+@register_dataclass
 @dataclass(frozen=True)
 class Problem:
-    X: Matrix
-    loss: Loss
-    penalties: tuple[Penalty, ...]
-    sizes: tuple[Size, Size]
+    """Each of its pairs has a part for the rows of `X`, or for `W`, and one for the columns, or for `H`."""
+
+    objective: Objective
     feasible: tuple[Feasible, Feasible]
     pin: Pin | None
+    X: Matrix
+    sizes: tuple[Size, Size]
+    weight_sums: tuple[PerRow, PerRow] | None
     # The data's mass without what a few dominant rows or columns add, by which small errors are judged.
     ordinary_mass: Array
-    shrinkage: Shrinkage | None = None
+    uneven: Flag
+    shrinkage: Shrinkage | None
     slopes: Slopes | None = None
 
     @classmethod
@@ -45,31 +80,21 @@ class Problem:
         cls,
         X: Stored,
         objective: Objective,
-        fixed: tuple[Fixed | None, Fixed | None],
-        order: Order,
-        profile: Profile | None = None,
-        caps: Sequence[Array] | None = None,
+        fixed: FixedPair = (None, None),
+        norm: Norm = None,
+        new_rows: NewRows | None = None,
+        caps: Sequence[PerRow] | None = None,
     ) -> "Problem":
-        """New rows, which stand alone, come with the `profile` of a typical one.
-
-        `caps` are further weights for the rows and for the columns.
-        """
-        loss, axes = objective.loss, simplex_axes(objective)
-        matrix = loss.data(X) if caps is None else Reweighted(loss.data(X), *caps)
+        """`norm` is that of the pin, and `caps` are further weights for the rows and for the columns."""
+        axes = simplex_axes(objective)
         feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
-        pin = None if order is None else Pin.of(order, fixed, objective.penalties)
-        sizes = loss.size(matrix), loss.size(matrix.T)
-        ordinary = jnp.minimum(*(size.capped().sum() for size in sizes))
-        return cls(
-            matrix,
-            loss,
-            objective.penalties,
-            sizes,
-            feasible,
-            pin,
-            ordinary,
-            loss.shrinkage(matrix, sizes[W_SIDE], profile),
-        )
+        pin = None if norm is None else Pin.of(norm, fixed, objective.penalties)
+        matrix, sizes, weight_sums, shrinkage = _observe(X, objective.loss, new_rows, caps)
+        return cls(objective, feasible, pin, matrix, sizes, weight_sums, *_evenness(sizes), shrinkage)
+
+    @property
+    def loss(self) -> LossTerm:
+        return self.objective.loss
 
     def near(self, pair: Pair) -> "Problem":
         """With the observed and the missing cells weighed as they are at `pair`."""
@@ -77,196 +102,136 @@ class Problem:
             return self
         return replace(self, slopes=self.shrinkage.at(pair, self.X.reduce(*pair, self.loss.entries)[0])[1])
 
-    def half(self, side: int, pair: Pair) -> "Half":
-        X, G = (self.X if side == W_SIDE else self.X.T), pair[1 - side]
-        loss = self.loss.given(X, G, self.sizes[side])
-        if self.shrinkage is not None:
-            loss = self.shrinkage.given(side, loss, self.slopes or self.shrinkage.at(pair, None)[1])
-        return Half(self, side, G, loss)
+    def slopes_at(self, pair: Pair) -> Slopes | None:
+        """Its `slopes`, or before it has any, those of a fit that explains nothing."""
+        return self.slopes or (self.shrinkage and self.shrinkage.at(pair, None)[1])
 
-    def feature_scales(self, H: Factor) -> Array:
+    def subproblem(self, side: int, pair: Pair) -> Subproblem:
+        X, G, size = (self.X if side == W_SIDE else self.X.T), pair[1 - side], self.sizes[side]
+        loss: RowLoss
+        if self.loss.squared:
+            loss = SquaredRowLoss.of(self.loss, X, G, size, self.weight_sums and self.weight_sums[1 - side])
+        elif isinstance(self.loss, Divergence):
+            loss = SplitRowLoss(self.loss, X, G, size)
+        else:
+            loss = RowLoss(self.loss, X, G, size)
+        if self.shrinkage is not None and (slopes := self.slopes_at(pair)):
+            loss = ShrunkRowLoss(self.loss, X, G, size, loss, self.shrinkage.cells_of(side, G), slopes)
+        penalties = self.objective.penalties
+        pin = self.pin if side == H_SIDE and penalties else None
+        own = tuple(term for term in penalties if pin is not None or side in term.sides)
+        return Subproblem(side, loss, self.feasible[side], pin, own)
+
+    def by_rows(
+        self, side: int, pair: Pair, fn: Callable[[Subproblem, Tree], Tree], tiled: bool = True
+    ) -> Callable[[Tree], Tree]:
+        """`fn` on a subproblem. Where the samples stand alone and are many, it gets them a tile at a time."""
+
+        def tile(rows: Rows, tree: Tree) -> Tree:
+            part = replace(
+                self,
+                feasible=(rows.of(self.feasible[W_SIDE]), self.feasible[H_SIDE]),
+                X=self.X.cut(rows),
+                sizes=(rows.of(size), self.sizes[H_SIDE]),
+                shrinkage=self.shrinkage and self.shrinkage.cut(rows),
+                slopes=rows.of(slopes),
+            )
+            return fn(part.subproblem(W_SIDE, pair), tree)
+
+        on_W = [term for term in self.objective.penalties if W_SIDE in term.sides]
+        alone = all(term.separable and term.majorises and not term.tied_to_rows for term in on_W)
+        if tiled and side == W_SIDE and alone and (in_parts := self.X.in_tiles_of_rows(tile, len(pair[1]))):
+            # These depend on all the rows.
+            size = self.sizes[W_SIDE]._replace(curvature=self.sizes[W_SIDE].typical_curvature(self.X))
+            slopes = self.slopes_at(pair)
+            return in_parts
+        return functools.partial(fn, self.subproblem(side, pair))
+
+    def feature_scales(self, H: Factor) -> Float[Array, "1 features"]:
         """How much an error in each feature counts: the root of the loss's curvature, up to a factor."""
         scales = jnp.ones_like(H[0])
         if not self.loss.squared:
             typical = divide(H, H.sum(axis=1, keepdims=True)).mean(axis=0)
-            scales = self.loss.stiffness(typical + typical.mean())
-        if self.X.weighted:
-            weights = self.X.T.row_weights()
-            scales *= jnp.where(weights > 0, weights, weights.mean())
+            scales = self.loss.stiffness(typical + mean_of_positive(typical))
+        if self.weight_sums is not None:
+            weights = self.weight_sums[H_SIDE]
+            scales *= jnp.where(weights > 0, weights, mean_of_positive(weights))
         return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
 
-    def pinned(self, pair: Pair) -> Pair:
-        return pair if self.pin is None else self.pin.apply(pair)
-
-    def settle(self, pair: Pair, before: Pair) -> Pair:
-        """Pin a new pair. A row of `H` that died gets its last direction back, and a chance."""
+    def pinned(self, pair: Pair, before: Pair | None = None) -> Pair:
+        """At the pinned scale. A row of `H` that died gets its direction from `before` back, and a chance."""
         if self.pin is None:
             return pair
         W, H = self.pin.apply(pair)
         # Under a penalty on H, the direction would bring its penalty back with it.
-        penalised = acting(term for term in self.penalties if H_SIDE in term.sides and self.pin.order == 2)
-        return W, jnp.where((self.pin.lengths(pair[H_SIDE]) > 0) | penalised, H, before[H_SIDE])
+        penalised = acting(t for t in self.objective.penalties if H_SIDE in t.sides and self.pin.norm == 2)
+        stays = (self.pin.lengths(pair[H_SIDE]) > 0) | penalised
+        return W, H if before is None else jnp.where(stays, H, before[H_SIDE])
 
     def penalty(self, pair: Pair) -> Array:
-        return sum((term.value(pair) for term in self.penalties), jnp.zeros((), pair[0].dtype))
-
-    def noise(self, value: Array) -> Array:
-        """Differences in a value from `measure` below this mean nothing."""
-        share, mass = ROUNDING * epsilon(value), self.sizes[W_SIDE].mass.sum()
-        if self.loss.squared and not self.X.skips_zeros:  # each residual is rounded, and not its terms
-            mass = root(self.ordinary_mass) * root(jnp.abs(value)) + share * mass
-        if self.slopes is not None:
-            mass += (self.slopes.missing * self.sizes[W_SIDE].mass).sum()
-        return share * (mass + jnp.abs(value))
+        return sum((term.total(pair) for term in self.objective.penalties), jnp.zeros((), pair[0].dtype))
 
     def value(self, pair: Pair, loss: Array) -> Array:
         """The objective, from its loss. For new rows, that is needed row by row."""
         missing = 0 if self.shrinkage is None else self.shrinkage.at(pair, jnp.atleast_1d(loss))[0]
         return loss.sum() + missing + self.penalty(pair)
 
-    def total_loss(self, pair: Pair) -> Array:
-        return self.X.total(*pair, self.loss.entries)
-
-    def measure(self, pair: Pair) -> tuple[Array, Array, Array, Array]:
-        """The objective and its loss, to within `noise`, the stationarity residual, and the misfit."""
-        near = self.near(pair)
-        (values, of_W), (_, of_H) = (near.half(side, pair).survey(pair[side]) for side in SIDES)
-        from_products = self.loss.squared and not (self.X.weighted or self.X.skips_zeros)
-        loss, residual = self.total_loss(pair) if from_products else values.sum(), of_W.sum() + of_H.sum()
-        size = self.sizes[W_SIDE].total()
-        kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.misfit(loss)))
-        return self.value(pair, loss), loss, kkt, size._replace(mass=self.ordinary_mass).misfit(loss) / 2
+    def measure(self, pair: Pair) -> Point:
+        # On sparse data a recount is seldom needed, so it is not compiled before it is.
+        numbers, slopes, rough = _measure(self, pair, is_tracing())
+        if rough is not None and possibly(rough):
+            numbers, slopes, _ = _measure(self, pair, True)
+        return Point(pair, Score(*fetch(numbers)), slopes)
 
 
-@dataclass(frozen=True)
-class Half:
-    """The objective as a function of one factor `F`. This is all that a solver sees."""
-
-    problem: Problem
-    side: int
-    G: Factor
-    loss: Partial
-
-    @property
-    def feasible(self) -> Feasible:
-        return self.problem.feasible[self.side]
-
-    @property
-    def _pin(self) -> Pin | None:
-        """The pin, if moving `F` rescales both factors and so touches every penalty."""
-        return self.problem.pin if self.side == H_SIDE and self.problem.penalties else None
-
-    def _terms(self, side: int) -> list[Penalty]:
-        return [term for term in self.problem.penalties if side in term.sides]
-
-    @property
-    def majorised(self) -> bool:
-        """Whether `model` lies above the penalty everywhere."""
-        if self._pin is None:
-            return all(term.majorises for term in self._terms(self.side))
-        ridges = all(term.majorises for term in self._terms(W_SIDE))
-        return ridges and self._pin.order == 2 and not self._terms(H_SIDE)
-
-    @property
-    def curved(self) -> Any:
-        """Whether the penalty is more than linear in `F`."""
-        curved = acting(term for term in self._terms(self.side) if not term.linear)
-        return (
-            curved if self._pin is None else curved | (self._pin.components & acting(self.problem.penalties))
-        ).any()
-
-    @property
-    def separable(self) -> bool:
-        """Whether each row's problem stands alone."""
-        terms = all(term.separable for term in self._terms(self.side))
-        return terms and self.majorised and self.feasible.axis != 1
-
-    def pooled(self, per_row: Array) -> Array:
-        """As one line: a number for each row if they stand alone, and otherwise their sum."""
-        return per_row[None] if self.separable else per_row.sum(keepdims=True)[None]
-
-    def by_rows(self, fn: Callable[["Half", Tree], Tree], tree: Tree) -> Tree:
-        """`fn(self, tree)`. Where the samples stand alone and are many, it gets them a tile at a time."""
-        X, (rank, features) = self.loss.X, self.G.shape
-        # Each tile passes over all of `G`, so it must not be much smaller than that.
-        count, size = X.shape[0], max(X.tile_rows(rank), features // 4)
-        alone = (
-            self.side == W_SIDE and self.separable and not any(t.tied_to_rows for t in self._terms(W_SIDE))
-        )
-        if size >= count or not alone:
-            return fn(self, tree)
-        loss = self.loss.before_cuts()
-
-        def tile(rows: Rows, tree: Tree) -> Tree:
-            problem = replace(self.problem, feasible=(rows.of(self.feasible), self.problem.feasible[H_SIDE]))
-            return fn(Half(problem, W_SIDE, self.G, loss.cut(rows)), tree)
-
-        return in_tiles(tile, tree, count, size)
-
-    def pair(self, F: Factor) -> Pair:
-        return (F, self.G) if self.side == W_SIDE else (self.G, F)
-
-    def penalty(self, F: Factor) -> Array:
-        if self._pin is not None:
-            return self.problem.penalty(self._pin.apply(self.pair(F)))
-        values = (term.value(self.pair(F)) for term in self._terms(self.side))
-        return sum(values, jnp.zeros((), F.dtype))
-
-    def _model(self, pair: Pair, side: int) -> Model:
-        total = Model()
-        for term in self._terms(side):
-            total = total.plus(term.model(pair, side))
-        return total
-
-    def model(self, F: Factor) -> Model:
-        if self._pin is None:
-            return self._model(self.pair(F), self.side)
-        W, H = pair = self._pin.apply(self.pair(F))
-        own, normal = self._model(pair, H_SIDE), self._pin.normal(H)
-        # Lengthening a row of H grows its column of W, which costs a ridge, and dilutes the row.
-        ridge = (self._model(pair, W_SIDE).gradient * W).sum(axis=1, keepdims=True)
-        relief = (own.gradient * H).sum(axis=1, keepdims=True)
-        gradient = own.gradient + (ridge - relief) * normal
-        pull = own.pull + (jnp.maximum(-ridge, 0) + jnp.maximum(relief, 0)) * normal
-        curved = self._pin.components & (self._pin.order == 2)
-        diagonal = own.diagonal + jnp.where(curved, jnp.maximum(ridge, 0), 0)
-        shrink = divide(1, self._pin.lengths(F), 1)
-        gram = None if own.gram is None else own.gram * shrink * shrink.T
-        return Model(gradient * shrink, pull * shrink, diagonal * shrink**2, gram)
-
-    def gradient(self, F: Factor) -> Factor:
-        return self.loss.gradient(F) + self.model(F).gradient
-
-    def survey(self, F: Factor) -> tuple[Array, Array]:
-        """Each row's loss, and its squared residual: the length of a diagonal Newton step."""
-        if self.problem.penalties and self.loss.X.weighted:  # a mean over all the rows then counts
-            return self._survey(F)
-        blank = jnp.zeros_like(F[0])
-        return self.by_rows(lambda half, tree: (tree[0], *half._survey(tree[0])), (F, blank, blank))[1:]
-
-    def _survey(self, F: Factor) -> tuple[Array, Array]:
-        values, gradient, curvature = self.loss.survey(F)
-        if self.problem.penalties:  # they alone move an entry that the loss does not see
-            curvature = jnp.where(curvature > 0, curvature, curvature.mean(axis=1, keepdims=True))
-        curvature = positive(curvature)
-        step = self.feasible.step(F, gradient + self.model(F).gradient, curvature)
-        return values, across(curvature * step * step)
-
-    def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> Array:
-        """Twice what each row would gain by a diagonal Newton step."""
-        curvature = positive(curvature)
-        step = self.feasible.step(F, gradient, curvature)
-        if self.feasible.axis is not None:  # the constraint's force would drown the rest
-            return across(curvature * step * step)
-        return across(step * (2 * gradient - curvature * step))
+@program
+def _observe(
+    X: Stored, loss: LossTerm, new_rows: NewRows | None, caps: Sequence[PerRow] | None
+) -> tuple[Matrix, tuple[Size, Size], tuple[PerRow, PerRow] | None, Shrinkage | None]:
+    """The fields of a problem that depend on the data."""
+    matrix = loss.data(X) if caps is None else Reweighted(loss.data(X), *caps)
+    sizes = loss.size(matrix), loss.size(matrix.T)
+    weight_sums = (matrix.row_weights(), matrix.T.row_weights()) if matrix.weighted else None
+    return matrix, sizes, weight_sums, loss.shrinkage(matrix, sizes[W_SIDE], new_rows)
 
 
-def positive(curvature: Array) -> Array:
-    """An entry that the loss does not see has next to no curvature, but must have some."""
-    return jnp.where(curvature > 0, curvature, tiny(curvature) ** 0.5)
+@light_program
+def _evenness(sizes: tuple[Size, Size]) -> tuple[Array, Flag]:
+    ordinary = array_module().minimum(*(size.capped().sum() for size in sizes))
+    return ordinary, ordinary < EVEN * sizes[W_SIDE].mass.sum()
 
 
-def bend(model: Model, change: Factor) -> Any:
-    """Each row's second derivative of a penalty's model in the direction `change`."""
-    coupled = 0 if model.gram is None else dot("kl,ln->kn", model.gram, change)
-    return across(change * (model.diagonal * change + coupled))
+@program
+def _measure(problem: Problem, pair: Pair, recount: bool) -> tuple[Array, Slopes | None, Flag | None]:
+    """A score, as one array, and the slopes. Without a `recount`, also whether its loss is rough."""
+    slopes = problem.near(pair).slopes
+    arrays, skeleton = split_arrays((replace(problem, slopes=slopes), pair))
+    problem, pair = skeleton.filled(lax.stop_gradient(arrays))
+    X, squared, size = problem.X, problem.loss.squared, problem.sizes[W_SIDE].total()
+
+    def survey(subproblem: Subproblem, tree: tuple[Factor, PerRow, PerRow]) -> tuple[Factor, PerRow, PerRow]:
+        return tree[0], *subproblem.survey(tree[0])
+
+    tiled = not (problem.objective.penalties and X.weighted)  # a mean over all the rows then counts
+    blanks = [(F, jnp.zeros_like(F[0]), jnp.zeros_like(F[0])) for F in pair]
+    (_, values, of_W), (_, _, of_H) = (problem.by_rows(s, pair, survey, tiled)(blanks[s]) for s in SIDES)
+    entries, loss = problem.loss.entries, values.sum()
+    if squared and not (X.weighted or X.skips_zeros):  # the loss from products cancels on a close fit
+        loss = X.reduce(*pair, entries)[0].sum()
+    rough = X.is_rough(entries, loss, size.mass)
+    loss = X.recounted(*pair, entries, loss, rough if recount else None)
+    value, residual = problem.value(pair, loss), of_W.sum() + of_H.sum()
+    kkt = jnp.where(residual == 0, 0, jnp.sqrt(residual / size.misfit(loss)))
+    misfit = size._replace(mass=problem.ordinary_mass).misfit(loss) / 2
+
+    share, rounded = ROUNDING * epsilon(value), size.mass
+    if squared:  # where each residual is formed, it is rounded, and not its terms
+        by_residual = root(problem.ordinary_mass) * root(jnp.abs(value)) + share * size.mass
+        rounded = by_residual if rough is None else jnp.where(rough, by_residual, rounded)
+    if slopes is not None:
+        rounded += (slopes.missing * problem.sizes[W_SIDE].mass).sum()
+    live = ((pair[W_SIDE].sum(axis=1) > 0) & (pair[H_SIDE].sum(axis=1) > 0)).sum(dtype=value.dtype)
+    score = Score(
+        value, loss, kkt, misfit, share * (rounded + jnp.abs(value)), jnp.where(size.mass > 0, live, 1)
+    )
+    return lax.stop_gradient(jnp.stack(score)), slopes, None if recount else rough

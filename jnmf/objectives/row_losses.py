@@ -1,51 +1,22 @@
 """A loss as a function of one factor, with the other held fixed. It is a sum over rows."""
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from dataclasses import dataclass
+from typing import Self
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from ..data import Matrix, Rows, Sum, across
-from ..numerics import Factor, PerRow, diagonal_of, divide, dot, epsilon, root
+from ..data import Matrix, Sum, across
+from ..numerics import Factor, Gram, PerRow, diagonal_of, divide, dot, epsilon, root
+from .losses import Divergence
+from .missing import MissingCells, Slopes
+from .sizes import Size
+from .terms import LossTerm
 
-if TYPE_CHECKING:
-    from .losses import Divergence
-    from .terms import Loss
-
-# A fit closer than this share of the data's own size counts as exact.
-EXACT = 1e-6
 # Curvature is taken to be at least this share of the loss's typical one.
 FLATTEST = 0.1
 # A step is short if it bends the loss by less than this many rounding errors.
 SHORT = 100
-# No row of even data holds more than one part in this many or, if there are few, this many mean rows.
-PARTS, MEAN_ROWS = 32, 3
-
-
-class Size(NamedTuple):
-    """Each row's `mass`, its size in the units of twice the loss, and the least loss it can have."""
-
-    mass: PerRow
-    least: Any = 0.0
-
-    def total(self) -> "Size":
-        return Size(self.mass.sum(), jnp.sum(self.least, dtype=self.mass.dtype))
-
-    def misfit(self, loss: Array) -> Array:
-        """What a stationarity residual is measured against."""
-        return jnp.maximum(2 * (loss - self.least), EXACT * self.mass)
-
-    def capped(self) -> PerRow:
-        """The masses, with the few that dominate cut down to an ordinary share of the new total."""
-        parts = jnp.clip((self.mass > 0).sum(dtype=self.mass.dtype) / MEAN_ROWS, 1, PARTS)
-
-        def lower(_: Array, cap: Array) -> Array:
-            over = self.mass > cap
-            room = parts - over.sum(dtype=cap.dtype)
-            return jnp.minimum(cap, divide(jnp.where(over, 0, self.mass).sum(), room, cap))
-
-        return jnp.minimum(self.mass, lax.fori_loop(0, 8, lower, self.mass.sum()))
 
 
 def above_tangent(by_values: Array, by_gradients: Array, size: Array) -> tuple[Array, Array]:
@@ -59,40 +30,23 @@ def above_tangent(by_values: Array, by_gradients: Array, size: Array) -> tuple[A
 
 
 @dataclass(frozen=True)
-class Partial:
-    loss: "Loss"
+class RowLoss:
+    """The loss of each row of `X` as a function of `F`, for the other factor `G`."""
+
+    loss: LossTerm
     X: Matrix
     G: Factor
     size: Size
-    # What `_typical` gave for all the rows, of which a cut sees too few.
-    typical: PerRow | None = field(default=None, kw_only=True)
-
-    def before_cuts(self) -> Self:
-        return replace(self, typical=self._typical())
-
-    def cut(self, rows: Rows) -> Self:
-        assert self.typical is not None
-        return replace(self, X=self.X.cut(rows), size=rows.of(self.size), typical=rows.of(self.typical))
-
-    def _typical(self) -> PerRow:
-        """The loss's second derivative at the scale of each row, or for an empty one, of the data."""
-        if self.typical is not None:
-            return self.typical
-        energy = self.X.row_sums(jnp.square)
-        return divide(self.size.mass, energy, divide(self.size.mass.sum(), energy.sum(), 1))
-
-    def _degree(self, order: int) -> int | None:
-        return None if self.loss.degree is None else self.loss.degree - order
 
     def values(self, F: Factor) -> PerRow:
         return self.X.reduce(F, self.G, self.loss.entries)[0]
 
     def gradient(self, F: Factor) -> Factor:
-        return self.X.reduce(F, self.G, self._derivatives())[0]
+        return self.gradient_onto(F, self.G)
 
     def gradient_onto(self, F: Factor, basis: Factor) -> Factor:
         """The derivatives by the entries of the prediction, projected on `basis` in place of `G`."""
-        return self.X.reduce(F, self.G, self._derivatives()._replace(onto=basis))[0]
+        return self.X.reduce(F, self.G, self.loss.sum_of(self.loss.derivative, basis, 1))[0]
 
     def curvature_onto(self, F: Factor, onto: Factor) -> Factor:
         """The second derivatives by the entries of the prediction, where positive, projected on `onto`."""
@@ -100,11 +54,11 @@ class Partial:
         def convex(x: Array, y: Array) -> Array:
             return jnp.nan_to_num(jnp.maximum(self.loss.second_derivative(x, y), 0), posinf=0)
 
-        return self.X.reduce(F, self.G, Sum(convex, onto, self._degree(2)))[0]
+        return self.X.reduce(F, self.G, self.loss.sum_of(convex, onto, 2))[0]
 
     def curvature(self, F: Factor) -> Factor:
         """The Hessian's diagonal, made positive where the loss is flat or concave."""
-        flattest = FLATTEST * self._typical()[None] * self.X.project_weights(self.G**2)
+        flattest = FLATTEST * self.size.typical_curvature(self.X)[None] * self.X.project_weights(self.G**2)
         return jnp.maximum(self.curvature_onto(F, self.G**2), flattest)
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
@@ -126,15 +80,12 @@ class Partial:
         )
 
     def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
-        return self.X.reduce(F, self.G, self.loss.entries, self._derivatives())
-
-    def _derivatives(self) -> Sum:
-        return Sum(self.loss.derivative, self.G, self._degree(1))
+        return self.X.reduce(F, self.G, self.loss.entries, self.loss.sum_of(self.loss.derivative, self.G, 1))
 
 
 @dataclass(frozen=True)
-class SplitPartial(Partial):
-    loss: "Divergence"
+class SplitRowLoss(RowLoss):
+    loss: Divergence
 
     def _bounded_curvature(self, F: Factor, push: Factor, pull: Factor) -> Factor:
         # The true one is unbounded near zero, where any point would then look stationary.
@@ -151,31 +102,24 @@ class SplitPartial(Partial):
 
 
 @dataclass(frozen=True)
-class Squares(Partial):
+class SquaredRowLoss(RowLoss):
     """A squared loss. Row `i` has the Hessian `G diag(Ωᵢ) Gᵀ`, whose diagonal is `diagonal[:, i]`.
 
     With weights, `gram` is only the shape of those Hessians, to be rescaled to each diagonal: a
     Gram matrix per row would take `rank` times the work and memory.
     """
 
-    gram: Array
+    gram: Gram
     cross: Factor
     diagonal: Array
 
     @classmethod
-    def of(cls, loss: "Loss", X: Matrix, G: Factor, size: Size) -> "Squares":
-        if X.weighted:
-            shape = X.T.gram(G * root(X.T.row_weights())[None])
-            return cls(loss, X, G, size, shape, X.project(G), X.project_weights(G**2))
-        exact = X.T.gram(G)
-        return cls(loss, X, G, size, exact, X.project(G), diagonal_of(exact))
-
-    def cut(self, rows: Rows) -> Self:
-        return replace(
-            super().cut(rows),
-            cross=self.X.cut_projection(rows, self.G, self.cross),
-            diagonal=rows.of(self.diagonal),
-        )
+    def of(cls, loss: LossTerm, X: Matrix, G: Factor, size: Size, column_weights: PerRow | None) -> Self:
+        if column_weights is None:
+            exact = X.gram(G)
+            return cls(loss, X, G, size, exact, X.project(G), diagonal_of(exact))
+        shape = X.gram(G * root(column_weights)[None])
+        return cls(loss, X, G, size, shape, X.project(G), X.project_weights(G**2))
 
     def hessian_times(self, F: Factor) -> Factor:
         if self.X.weighted:
@@ -209,3 +153,55 @@ class Squares(Partial):
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         excess = self.along(change) / 2
         return excess, excess
+
+
+@dataclass(frozen=True)
+class ShrunkRowLoss(RowLoss):
+    """The loss on the observed cells plus `M`, each times its slope. What lowers this lowers `L + λ M`."""
+
+    observed: RowLoss
+    missing: MissingCells
+    slopes: Slopes
+
+    def _mixed(self, observed: Array, missing: Array) -> Array:
+        a, b = (slope.reshape((1,) * (missing.ndim - 1) + (-1,)) for slope in self.slopes)
+        return a * observed + b * missing
+
+    def values(self, F: Factor) -> PerRow:
+        return self._mixed(self.observed.values(F), self.missing.values(F))
+
+    def gradient_onto(self, F: Factor, basis: Factor) -> Factor:
+        return self._mixed(self.observed.gradient_onto(F, basis), self.missing.gradient_onto(F, basis))
+
+    def curvature(self, F: Factor) -> Factor:
+        return self._mixed(self.observed.curvature(F), self.missing.curvature())
+
+    def curvature_onto(self, F: Factor, onto: Factor) -> Factor:
+        return self._mixed(self.observed.curvature_onto(F, onto), self.missing.project_weights(onto))
+
+    def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
+        """Its values are those of the observed cells alone, which is what a residual is held against."""
+        values, gradient, curvature = self.observed.survey(F)
+        gradient = self._mixed(gradient, self.missing.gradient_onto(F, self.G))
+        return values, gradient, self._mixed(curvature, self.missing.curvature())
+
+    def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        missing = self.missing.split(F)
+        push, pull, curvature = map(self._mixed, self.observed.split(F), missing)
+        # Under a divergence a quadratic term would make the update overshoot, unless it damps both parts.
+        damping = 0 if self.loss.squared else self._mixed(jnp.zeros_like(F), missing[0])
+        return push + damping, pull + damping, curvature
+
+    def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
+        excess, size = self.observed.excess(F, change, self.observed.gradient(F))
+        bent = self.missing.squares(change, self.G) / 2
+        return self._mixed(excess, bent), self._mixed(size, bent)
+
+    @property
+    def gram(self) -> Array:
+        assert isinstance(self.observed, SquaredRowLoss)
+        return self.observed.gram
+
+    def along(self, change: Factor) -> PerRow:
+        assert isinstance(self.observed, SquaredRowLoss)
+        return self._mixed(self.observed.along(change), self.missing.squares(change, self.G))

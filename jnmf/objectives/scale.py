@@ -4,41 +4,41 @@ The penalty is read at the rescaled pair, `R(W·diag‖h‖, H/‖h‖)`. No res
 objective, so solvers move `H` freely and the result is renormalised afterwards.
 """
 
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool
 
 from ..numerics import Factor, is_traced, root
 from .feasible import Fixed
-from .terms import H_SIDE, W_SIDE, Objective, Pair, Penalty, acting
+from .sides import H_SIDE, W_SIDE, Pair
+from .terms import Objective, PenaltyTerm, acting
 
 # The norm in which the rows of `H` are held. "unless held" is the 2-norm, for the components whose scale
 # the penalties turn out not to hold.
-Order = Literal[1, 2, "unless held"] | None
+Norm = Literal[1, 2, "unless held"] | None
 
 
-class Pin(eqx.Module):
-    """Holds the `components` that can be rescaled at unit norm of this `order`, 1 or 2."""
+class Pin(NamedTuple):
+    """Holds the `components` that can be rescaled at unit length in this `norm`, 1 or 2."""
 
     components: Bool[Array, "rank 1"] | bool
-    order: int = eqx.field(static=True)
+    norm: int
 
     @classmethod
     def of(
-        cls, order: Order, fixed: tuple[Fixed | None, Fixed | None], penalties: tuple[Penalty, ...]
+        cls, norm: Norm, fixed: tuple[Fixed | None, Fixed | None], penalties: tuple[PenaltyTerm, ...]
     ) -> "Pin":
-        free: Any = ~_held(penalties) if order == "unless held" else True
+        free: Any = ~_held(penalties) if norm == "unless held" else True
         for part in fixed:
             if part is not None:
                 free &= (part.values == 0).all(axis=1, keepdims=True)
-        return cls(free, 1 if order == 1 else 2)
+        return cls(free, 1 if norm == 1 else 2)
 
     def lengths(self, H: Factor) -> Array:
-        total = (H**self.order).sum(axis=1, keepdims=True)
-        return jnp.where(self.components, total if self.order == 1 else root(total), 1)
+        total = (H**self.norm).sum(axis=1, keepdims=True)
+        return jnp.where(self.components, total if self.norm == 1 else root(total), 1)
 
     def apply(self, pair: Pair) -> Pair:
         lengths = self.lengths(pair[H_SIDE])
@@ -46,16 +46,16 @@ class Pin(eqx.Module):
 
     def normal(self, H: Factor) -> Factor:
         """The gradient of each length, at a pinned `H`."""
-        return jnp.where(self.components, H if self.order == 2 else jnp.ones_like(H), 0)
+        return jnp.where(self.components, H if self.norm == 2 else jnp.ones_like(H), 0)
 
 
-def _held(penalties: tuple[Penalty, ...]) -> Any:
+def _held(penalties: tuple[PenaltyTerm, ...]) -> Bool[Array, "#rank 1"]:
     """The components that can grow in neither factor."""
     W, H = (acting(t for t in penalties if t.holds_scale and side in t.sides) for side in (W_SIDE, H_SIDE))
     return W & H
 
 
-def pin_order(objective: Objective, normalize: Any) -> Order:
+def pinned_norm(objective: Objective, normalize: str | None) -> Norm:
     """The norm in which rows of `H` are held, if any. A term of strength zero holds nothing."""
     if normalize is not None and not (isinstance(normalize, str) and normalize in ("auto", "H")):
         raise ValueError(f'normalize must be "auto", "H" or None, not {normalize!r}.')
@@ -73,7 +73,7 @@ def pin_order(objective: Objective, normalize: Any) -> Order:
             return "unless held"
         return None if components.all() else 2
     for term in objective.penalties:
-        if term.constant_when_pinned() and (is_traced(term) or term.acts_on.any()):
+        if term.constant_when_pinned() and (is_traced(term) or acting([term]).any()):
             raise ValueError(
                 f"{term.name} on H would do nothing: the rows of H are held at unit length, because "
                 'otherwise W could grow to escape the penalty. Add a penalty on="W" as well and '

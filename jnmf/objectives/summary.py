@@ -1,24 +1,23 @@
 """The objective as a function of `H`, for rows that are no longer at hand."""
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from ..numerics import Factor, diagonal_of, divide
+from ..numerics import Factor, Real, diagonal_of, divide
 from .feasible import Fixed
+from .losses import Divergence
 from .penalties import L2
-from .problem import Half, Problem
-from .row_losses import Size, SplitPartial, Squares
-from .scale import Order
-from .terms import H_SIDE, W_SIDE, Objective, Pair, SplitLoss
-
-
-def _powers(loss: Any) -> tuple[Any, Any]:
-    assert isinstance(loss, SplitLoss)
-    return loss.powers()
+from .problem import Problem
+from .row_losses import SplitRowLoss, SquaredRowLoss
+from .scale import Norm
+from .sides import H_SIDE, W_SIDE, Pair
+from .sizes import Size
+from .subproblem import Subproblem
+from .terms import LossTerm, Objective, SplitLoss
 
 
 class Summary(NamedTuple):
@@ -37,43 +36,45 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, pair: Pair) -> "Summary":
         W, H = pair
-        loss = problem.half(H_SIDE, pair).loss
-        ridge = (problem.half(W_SIDE, pair).model(W).gradient * W).sum(axis=1, keepdims=True)
-        if isinstance(loss, Squares):
+        loss = problem.subproblem(H_SIDE, pair).loss
+        ridge = (problem.subproblem(W_SIDE, pair).quadratic(W).gradient * W).sum(axis=1, keepdims=True)
+        if isinstance(loss, SquaredRowLoss):
             return cls(loss.gram, loss.cross, ridge, loss.size.mass)
-        (push, pull, _), (p, q) = loss.split(H), _powers(problem.loss)
+        assert isinstance(loss, SplitRowLoss)
+        (push, pull, _), (p, q) = loss.split(H), loss.loss.powers()
         return cls(divide(push, H**p), pull * H**q, ridge, loss.size.mass)
 
-    def plus(self, other: "Summary", own: Any, others: Any) -> "Summary":
+    def plus(self, other: "Summary", own: Real, others: Real) -> "Summary":
         return jax.tree.map(lambda a, b: own * a + others * b, self, other)
 
-    def rescaled(self, lengths: Array, loss: Any) -> "Summary":
+    def rescaled(self, lengths: Array, loss: LossTerm) -> "Summary":
         """For the same fit, with each row of `H` divided by its length."""
-        p, q = _powers(loss)
+        assert isinstance(loss, SplitLoss)
+        p, q = loss.powers()
         push = self.push * (lengths * lengths.T if loss.squared else lengths ** (1 + p))
         return Summary(push, self.pull * lengths ** (1 - q), self.ridge * lengths**2, self.mass)
 
-    def half(self, objective: Objective, fixed: Fixed | None, order: Order, H: Factor) -> Half:
+    def subproblem(self, objective: Objective, fixed: Fixed | None, norm: Norm, H: Factor) -> Subproblem:
         """What a solver needs to improve `H`. One row, with coefficients of one, stands in for all."""
-        terms = [term for term in objective.terms if W_SIDE not in getattr(term, "sides", ())]
-        if len(terms) < len(objective.terms):
-            terms.append(L2((W_SIDE,), self.ridge.T))
-        problem = Problem.of(jnp.zeros_like(H[:1]), Objective(tuple(terms)), (None, fixed), order)
-        half, size = problem.half(H_SIDE, (jnp.ones_like(H[:, :1]), H)), Size(self.mass)
-        if isinstance(half.loss, Squares):
-            diagonal = diagonal_of(self.push)
-            return replace(
-                half, loss=replace(half.loss, size=size, gram=self.push, cross=self.pull, diagonal=diagonal)
-            )
-        return replace(half, loss=Bound(half.loss.loss, half.loss.X, half.G, size, self))  # type: ignore[arg-type]
+        on_H = objective.without_penalties(on=["W"])
+        if len(on_H.terms) < len(objective.terms):
+            on_H += L2(strength=self.ridge.T, on="W")
+        problem = Problem.of(jnp.zeros_like(H[:1]), on_H, (None, fixed), norm)
+        blank = problem.subproblem(H_SIDE, (jnp.ones_like(H[:, :1]), H))
+        loss, X, G, size = objective.loss, blank.loss.X, blank.loss.G, Size(self.mass)
+        if isinstance(loss, Divergence):
+            return replace(blank, loss=Bound(loss, X, G, size, self))
+        return replace(
+            blank, loss=SquaredRowLoss(loss, X, G, size, self.push, self.pull, diagonal_of(self.push))
+        )
 
 
 @dataclass(frozen=True)
-class Bound(SplitPartial):
+class Bound(SplitRowLoss):
     summary: Summary
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
-        p, q = _powers(self.loss)
+        p, q = self.loss.powers()
         push, pull = self.summary.push * F**p, divide(self.summary.pull, F**q)
         return push, pull, self._bounded_curvature(F, push, pull)
 

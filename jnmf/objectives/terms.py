@@ -1,8 +1,7 @@
 """Objectives: one loss plus any number of penalties and constraints."""
 
 import abc
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -10,68 +9,63 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import Bool, PyTree
 
 from ..data import (
     Matrix,
-    Split,
     Stored,
     Sum,
     Weights,
     as_matrix,
     as_sharded,
     as_stored,
+    as_weights,
     bind,
-    over_devices,
-    split_of,
+    on_devices,
 )
-from ..inputs import Names, Table, all_non_negative, as_real, factors_in_order, float_type, scalar
-from ..numerics import Factor, divide, is_traced
-from .missing import Profile, Shrinkage
-from .row_losses import Partial, Size
-
-# Both factors, each as components x rows: `(W.T, H)`. A side is an index into the pair.
-Pair = tuple[Factor, Factor]
-W_SIDE, H_SIDE = 0, 1
-NAMES = ("W", "H")
+from ..inputs import MatrixLike, Names, Table, all_non_negative, as_real, factors_in_order, scalar
+from ..numerics import Factor, Flag, PerRow, Real, divide, is_traced
+from ..programs import Record, program
+from .missing import NewRows, Shrinkage
+from .quadratic import Quadratic
+from .sides import H_SIDE, NAMES, SIDES, W_SIDE, Pair, Shapes, side_of
+from .sizes import Size
 
 
-class Shapes(NamedTuple):
-    """The problem that a term is about to be applied to."""
-
-    samples: int
-    features: int
-    rank: int
-    dtype: Any
-    split: Split | None = None
-
-    @classmethod
-    def read(cls, X: Any, rank: int) -> "Shapes":
-        return cls(int(X.shape[0]), int(X.shape[1]), rank, float_type(X.dtype), split_of(X))
-
-    def of(self, side: int) -> tuple[int, int]:
-        """The shape of a factor as users see it."""
-        return (self.samples, self.rank) if side == W_SIDE else (self.rank, self.features)
-
-
-def side_of(on: Any) -> int:
-    if not isinstance(on, str) or on not in NAMES:
-        raise ValueError(f'on must be "W" (the coefficients) or "H" (the components), not {on!r}.')
-    return NAMES.index(on)
-
-
-class Term(eqx.Module):
+class Term(Record):
     """One summand of an objective. Its numbers are array leaves, so they can be traced."""
 
-    is_custom: ClassVar[bool] = False
+    # Whether it wraps a user's function, which has to be traced for the shapes of each problem.
+    holds_function: ClassVar[bool] = False
+
+    def __add__(self, other: "Objective | Term") -> "Objective":
+        return as_objective(self) + other
+
+    def __radd__(self, other: int) -> "Objective":
+        return other + as_objective(self)
+
+    def __mul__(self, factor: ArrayLike) -> "Objective":
+        return as_objective(self) * factor
+
+    __rmul__ = __mul__
+    __array_ufunc__: ClassVar[None] = None
+
+    def __call__(self, X: MatrixLike, W: MatrixLike, H: MatrixLike) -> Array:
+        return as_objective(self)(X, W, H)
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
 
     @property
     def ignores_dead_components(self) -> bool:
         """Whether components that are all zero leave it as it would be without them."""
         return True
 
-    @property
-    def name(self) -> str:
-        return type(self).__name__
+    @abc.abstractmethod
+    def ignores_empty(self, side: int) -> bool:
+        """Whether empty samples (the side of `W`) or features leave a fit as it would be without them."""
 
     @property
     def tied_to_rows(self) -> bool:
@@ -86,171 +80,187 @@ class Term(eqx.Module):
         """For an `X` with these `names`, and from then on by position."""
         return self
 
-    def scaled(self, factor: Any) -> Self:
+    def scaled(self, factor: Real) -> Self:
         return self
 
-    def fitted_to(self, shapes: Shapes) -> Self:
+    def fitted_to(self, shapes: Shapes) -> "Term":
         """This term in the problem's dtype, after checking that its arrays have the right shapes."""
 
-        def cast(leaf: Any) -> Any:
+        def cast(leaf: Array) -> Array:
             needed = leaf.dtype.kind == "f" and leaf.dtype != shapes.dtype
             return leaf.astype(shapes.dtype) if needed else leaf
 
         return jax.tree.map(cast, self)
 
-    def valid(self) -> Any:
+    def valid(self) -> Flag:
         """Whether the traced numbers are in range. The others were checked on construction."""
         return all_non_negative(self)
 
 
-class Loss(Term):
+class LossTerm(Term):
     """`Σ Ωᵢⱼ entry(xᵢⱼ, yᵢⱼ)`, where `Y = W H`."""
 
-    weights: Weights | None
-    # Whether the objective also holds the predictions for cells of weight zero within reason.
-    shrinks: bool = eqx.field(static=True, default=True, kw_only=True)
+    weights: MatrixLike = eqx.field(default=None, converter=as_weights, kw_only=True)
+    missing: str = eqx.field(default="shrink", static=True, kw_only=True)
 
     # The default bound on `fit.kkt`, and on each row's residual in a solve for `W` alone.
-    tol: ClassVar[float] = 2e-2
+    tol: ClassVar[float] = 1e-2
     row_tol: ClassVar[float] = 5e-3
     # `entry(0, y)` is a multiple of `y**degree`, if it is a power at all.
     degree: ClassVar[int | None] = None
     squared: ClassVar[bool] = False
-    takes_negative: ClassVar[bool] = False
+    takes_negative: ClassVar[bool] = True
     # Whether a prediction of zero can cost without bound.
     barrier: ClassVar[bool] = True
     # The share of a row's mean that it adds to both data and prediction.
     floor: ClassVar[float] = 0.0
 
-    @abc.abstractmethod
-    def entry(self, x: Array, y: Array) -> Array: ...
+    def __check_init__(self) -> None:
+        if not (isinstance(self.missing, str) and self.missing in ("shrink", "ignore")):
+            raise ValueError(f'missing must be "shrink" or "ignore", not {self.missing!r}.')
 
     @abc.abstractmethod
-    def size(self, X: Matrix) -> Size: ...
+    def entry(self, x: Array, y: Array) -> Array: ...
 
     def derivative(self, x: Array, y: Array) -> Array:
         """Of `entry`, by `y`."""
         return jax.jvp(lambda y: self.entry(x, y), (y,), (jnp.ones_like(y),))[1]
 
     def second_derivative(self, x: Array, y: Array) -> Array:
+        """The curvature of `entry` in `y`."""
         return jax.jvp(lambda y: self.derivative(x, y), (y,), (jnp.ones_like(y),))[1]
 
-    def stiffness(self, x: Array) -> Array:
-        """The curvature that a prediction meets on its way from `x` to twice that. `x` is a vector."""
-        x = x[None]
-        return divide(divide(2 * (self.entry(x, 2 * x) - self.entry(x, x)), x), x)[0]
+    def sum_of(self, fn: Callable[[Array, Array], Array], onto: Factor | None = None, times: int = 0) -> Sum:
+        """The sum over each row of `fn`, which is `entry` differentiated so many `times`."""
+        return Sum(fn, onto, None if self.degree is None else self.degree - times)
+
+    @property
+    def entries(self) -> Sum:
+        return self.sum_of(self.entry)
+
+    def size(self, X: Matrix) -> Size:
+        raise NotImplementedError  # a user's class has become a function by then
+
+    def stiffness(self, x: PerRow) -> PerRow:
+        """The curvature that a prediction meets on its way from `x` to twice that."""
+        x, entry = x[None], self.entries.fn
+        return divide(divide(2 * (entry(x, 2 * x) - entry(x, x)), x), x)[0]
 
     def data(self, X: Stored) -> Matrix:
         return bind(X, self.weights)
 
-    def shrinkage(self, X: Matrix, size: Size, profile: Profile | None = None) -> Shrinkage | None:
-        needed = self.shrinks and self.weights is not None and self.weights.can_miss_cells
-        return Shrinkage.of(self, X, size, profile) if needed else None
+    def shrinkage(self, X: Matrix, size: Size, new_rows: NewRows | None = None) -> Shrinkage | None:
+        """The term that holds the predictions for missing cells within reason, if there can be any."""
+        if self.missing == "ignore" or self.weights is None or not self.weights.can_miss_cells:
+            return None
+        return Shrinkage.of(X, size, self.entries, None if self.squared else self.stiffness, new_rows)
 
-    @property
-    def entries(self) -> Sum:
-        return Sum(self.entry, None, self.degree)
-
-    def given(self, X: Matrix, G: Factor, size: Size) -> Partial:
-        """This loss as a function of the other factor."""
-        return Partial(self, X, G, size)
+    def ignores_empty(self, side: int) -> bool:
+        return False
 
     @property
     def tied_to_rows(self) -> bool:
         return self.weights is not None and self.weights.tied_to_rows
 
-    def fitted_to(self, shapes: Shapes) -> Self:
-        return Term.fitted_to(self.with_weights_for(shapes), shapes)
+    def fitted_to(self, shapes: Shapes) -> Term:
+        if self.weights is None:
+            return super().fitted_to(shapes)
+        self.weights.check(shapes[:2])
+        return Term.fitted_to(self.but(weights=self.weights.on_devices_of(shapes.split)), shapes)
 
     def named(self, names: Names) -> Self:
-        return self if self.weights is None else replace(self, weights=self.weights.named(names))
+        return self if self.weights is None else self.but(weights=self.weights.named(names))
 
     def in_order(self, names: Names) -> Self:
-        return self if self.weights is None else replace(self, weights=self.weights.in_order(names))
+        return self if self.weights is None else self.but(weights=self.weights.in_order(names))
 
-    def scaled(self, factor: Any) -> Self:
+    def scaled(self, factor: Real) -> Self:
         raise TypeError(
             "A loss cannot be multiplied by a number. Dividing the penalties by it gives the same fit."
         )
 
-    def with_weights_for(self, shapes: Shapes) -> Self:
-        if self.weights is None:
-            return self
-        self.weights.check(shapes[:2])
-        return replace(self, weights=self.weights.beside(shapes.split))
+    def valid(self) -> Flag:
+        return all_non_negative(self.weights)
 
 
-class SplitLoss(Loss):
+class SplitLoss(LossTerm):
     """A loss whose gradient is a difference of non-negative parts, for multiplicative updates."""
 
     @abc.abstractmethod
-    def powers(self) -> tuple[Any, Any]:
+    def powers(self) -> tuple[Real, Real]:
         """`p` and `q` such that, as `F` grows by a ratio `r`, `push rᵖ - pull / r^q` majorises."""
 
-
-class Model(NamedTuple):
-    """A penalty near `F`: `⟨gradient, Δ⟩ + ½⟨diagonal, Δ²⟩ + ½⟨gram, Δ Δᵀ⟩` for a change `Δ`.
-
-    `pull` is the negative part of the gradient, as multiplicative updates split it.
-    """
-
-    gradient: Any = 0.0
-    pull: Any = 0.0
-    diagonal: Any = 0.0
-    gram: Array | None = None
-
-    def plus(self, other: "Model") -> "Model":
-        grams = [model.gram for model in (self, other) if model.gram is not None]
-        parts = (a + b for a, b in zip(self[:3], other[:3], strict=True))
-        return Model(*parts, gram=sum(grams) if grams else None)  # type: ignore[misc,arg-type]
+    def ignores_empty(self, side: int) -> bool:
+        return not self.floor
 
 
-class Penalty(Term):
-    """A function of the factors alone. `sides` says of which."""
+class PenaltyTerm(Term):
+    """A function of the factor `on`, or with `None` of both, times a `strength`."""
 
-    sides: tuple[int, ...] = eqx.field(static=True)
-    strength: eqx.AbstractVar[Array]
+    strength: MatrixLike = eqx.field(default=1.0, converter=lambda s: scalar(s, "strength"), kw_only=True)
+    on: str | None = eqx.field(static=True, kw_only=True)
 
-    # Whether `model` lies above the penalty everywhere. If not, solvers add damping until it does.
-    majorises: ClassVar[bool] = True
+    # Whether `quadratic` lies above the penalty everywhere. If not, solvers add damping until it does.
+    majorises: ClassVar[bool] = False
     linear: ClassVar[bool] = False
     # Whether it is a sum over the samples (on `W`) or the features (on `H`).
-    separable: ClassVar[bool] = True
+    separable: ClassVar[bool] = False
     # Whether it keeps its factor from growing, so that one on each factor fixes the scale.
-    holds_scale: ClassVar[bool] = False
+    holds_scale: ClassVar[bool] = True
     # Whether it may have local minima that catch a rough start, such as every zero under a root.
-    traps: ClassVar[bool] = False
+    traps: ClassVar[bool] = True
+
+    def __check_init__(self) -> None:
+        _ = self.sides
+
+    def __setstate__(self, saved: dict[str, PyTree]) -> None:
+        """Pickles of 0.2.1 have `sides` in place of `on`."""
+        sides = saved.pop("sides", ())
+        vars(self).update({"on": NAMES[sides[0]] if len(sides) == 1 else None} | saved)
+
+    @property
+    def sides(self) -> tuple[int, ...]:
+        return SIDES if self.on is None else (side_of(self.on),)
+
+    @abc.abstractmethod
+    def value(self, F: Array, /) -> Array:
+        """The penalty at unit strength. `W` is samples x rank, and `H` is rank x features."""
+
+    def total(self, pair: Pair) -> Array:
+        value = self.value(*(pair[side].T if side == W_SIDE else pair[side] for side in self.sides))
+        return (jnp.broadcast_to(self.strength, jnp.shape(value)) * value).sum()
+
+    def quadratic(self, pair: Pair, side: int) -> Quadratic:
+        raise NotImplementedError  # a user's class has become a function by then
 
     def strengths(self) -> Array:
         """The strength, to broadcast to a factor as components x rows."""
         full = (jnp if is_traced(self.strength) else np).atleast_2d(self.strength)
-        return full.T if self.sides == (W_SIDE,) else full
-
-    @property
-    def acts_on(self) -> Any:
-        """Which components it has any strength on, as a column. With none, it is as good as absent."""
-        return (self.strengths() > 0).any(axis=1, keepdims=True)
-
-    @abc.abstractmethod
-    def value(self, pair: Pair) -> Array: ...
-
-    @abc.abstractmethod
-    def model(self, pair: Pair, side: int) -> Model: ...
+        return full.T if self.on == "W" else full
 
     @property
     def ignores_dead_components(self) -> bool:
         return self.majorises
 
-    def scaled(self, factor: Any) -> Self:
-        return replace(self, strength=self.strength * factor)
+    def ignores_empty(self, side: int) -> bool:
+        return side not in self.sides or (self.separable and self.strengths().shape[1] == 1)
+
+    def scaled(self, factor: Real) -> Self:
+        return self.but(strength=self.strength * factor)
 
     def constant_when_pinned(self) -> bool:
         return False
 
+    def valid(self) -> Flag:
+        return all_non_negative(self.strength)
 
-def acting(penalties: Iterable[Penalty]) -> Any:
-    """Which components any of the `penalties` acts on."""
-    return sum((term.acts_on for term in penalties), np.zeros((1, 1), bool))
+
+def acting(penalties: Iterable[PenaltyTerm]) -> Bool[Array, "#rank 1"]:
+    """The components on which any of the `penalties` has some strength."""
+    acts: Any = np.zeros((1, 1), bool)
+    for term in penalties:
+        acts = acts | (term.strengths() > 0).any(axis=1, keepdims=True)
+    return acts
 
 
 class Simplex(Term):
@@ -259,11 +269,18 @@ class Simplex(Term):
     side: int = eqx.field(static=True)
 
     @property
+    def on(self) -> str:
+        return NAMES[self.side]
+
+    @property
     def ignores_dead_components(self) -> bool:
         return self.side == H_SIDE
 
+    def ignores_empty(self, side: int) -> bool:
+        return side != self.side
 
-class Objective(eqx.Module):
+
+class Objective(Record):
     """A sum of terms. Build one with `+`, and call it for the value that `factorize` minimises.
 
     ```python
@@ -274,14 +291,14 @@ class Objective(eqx.Module):
 
     terms: tuple[Term, ...]
 
-    def __add__(self, other: Any) -> "Objective":
-        if not isinstance(other, Objective):
+    def __add__(self, other: "Objective | Term") -> "Objective":
+        if not isinstance(other, Objective | Term):
             raise TypeError(
                 f"Only jnmf terms can be added to an objective, not {other!r}. Wrap a function of "
                 "your own in jnmf.penalty(fn) or jnmf.loss(fn)."
             )
-        total = Objective(self.terms + other.terms)
-        losses = [term.name for term in total.terms if isinstance(term, Loss)]
+        total = Objective(self.terms + as_objective(other).terms)
+        losses = [term.name for term in total.terms if isinstance(term, LossTerm)]
         if len(losses) > 1:
             raise ValueError(
                 f"An objective takes one loss, but got {' and '.join(losses)}. To mix two, write "
@@ -292,17 +309,17 @@ class Objective(eqx.Module):
     def __radd__(self, other: Any) -> "Objective":
         return self if isinstance(other, int) and other == 0 else self + other  # for `sum`
 
-    def __mul__(self, factor: Any) -> "Objective":
+    def __mul__(self, factor: ArrayLike) -> "Objective":
         factor = scalar(factor, "The factor of a term")
         return Objective(tuple(term.scaled(factor) for term in self.terms))
 
     __rmul__ = __mul__
     __array_ufunc__: ClassVar[None] = None  # so that NumPy's numbers leave the product to this class
 
-    def __call__(self, X: Any, W: Any, H: Any) -> Array:
+    def __call__(self, X: MatrixLike, W: MatrixLike, H: MatrixLike) -> Array:
         return self.evaluate(X, W, H).value
 
-    def evaluate(self, X: Any, W: Any, H: Any) -> "Evaluation":
+    def evaluate(self, X: MatrixLike, W: MatrixLike, H: MatrixLike) -> "Evaluation":
         table = Table.of(X)
         stored = as_sharded(as_stored(as_matrix(table, "X", sharded=True)))
         names = table.names.or_else(Names(Table.of(W).samples, Table.of(H).features), stored.shape)
@@ -310,18 +327,19 @@ class Objective(eqx.Module):
         W, H = (as_real(F, name).astype(stored.dtype) for F, name in zip((W, H), NAMES, strict=True))
         if W.ndim != 2 or H.ndim != 2 or (len(W), H.shape[1], W.shape[1]) != (*stored.shape, len(H)):
             raise ValueError(f"W {W.shape} times H {H.shape} does not have X's shape, {stored.shape}.")
-        return _evaluate(self.in_order(names).fitted_to(Shapes.read(stored, len(H))), stored, W, H)
+        objective = self.in_order(names).fitted_to(Shapes.read(stored, len(H)))
+        return on_devices(stored, _evaluate)(objective, stored, W, H)
 
     @property
-    def loss(self) -> Loss:
+    def loss(self) -> LossTerm:
         for term in self.terms:
-            if isinstance(term, Loss):
+            if isinstance(term, LossTerm):
                 return term
         raise ValueError("The objective has no loss. Add one, as in jnmf.frobenius() + jnmf.l1(...).")
 
     @property
-    def penalties(self) -> tuple[Penalty, ...]:
-        return tuple(term for term in self.terms if isinstance(term, Penalty))
+    def penalties(self) -> tuple[PenaltyTerm, ...]:
+        return tuple(term for term in self.terms if isinstance(term, PenaltyTerm))
 
     @property
     def simplex_sides(self) -> frozenset[int]:
@@ -329,7 +347,7 @@ class Objective(eqx.Module):
 
     @property
     def has_functions(self) -> bool:
-        return any(term.is_custom for term in self.terms)
+        return any(term.holds_function for term in self.terms)
 
     @property
     def ignores_dead_components(self) -> bool:
@@ -337,25 +355,44 @@ class Objective(eqx.Module):
 
     def with_weights(self, weights: Weights | None) -> "Objective":
         """The same objective with other weights on its loss."""
-        return self.with_loss(replace(self.loss, weights=weights))
+        return self.with_loss(self.loss.but(weights=weights))
 
-    def with_loss(self, loss: Loss) -> "Objective":
-        return Objective(tuple(loss if isinstance(term, Loss) else term for term in self.terms))
+    def with_loss(self, loss: LossTerm) -> "Objective":
+        return Objective(tuple(loss if isinstance(term, LossTerm) else term for term in self.terms))
+
+    def without_penalties(self, on: Collection[str | None] = (*NAMES, None)) -> "Objective":
+        return Objective(tuple(t for t in self.terms if not (isinstance(t, PenaltyTerm) and t.on in on)))
+
+    def with_strengths(self, factor: Real, chosen: Callable[[PenaltyTerm], bool]) -> "Objective":
+        """With the `chosen` penalties multiplied by `factor`."""
+        return Objective(
+            tuple(t.scaled(factor) if isinstance(t, PenaltyTerm) and chosen(t) else t for t in self.terms)
+        )
 
     def named(self, names: Names) -> "Objective":
         return Objective(tuple(term.named(names) for term in self.terms))
 
     def in_order(self, names: Names) -> "Objective":
-        return Objective(tuple(term.in_order(names) for term in self.terms))
+        return self.but(terms=tuple(term.in_order(names) for term in self.terms))
 
     def fitted_to(self, shapes: Shapes) -> "Objective":
-        return Objective(tuple(term.fitted_to(shapes) for term in self.terms))
+        return self.but(terms=tuple(term.fitted_to(shapes) for term in self.terms))
 
-    def valid(self) -> Any:
-        valid = True
+    def valid(self) -> Flag:
+        valid: Flag = np.True_
         for term in self.terms:
             valid &= term.valid()
         return valid
+
+
+def as_objective(given: object) -> Objective:
+    if isinstance(given, Term):
+        return Objective((given,))
+    if not isinstance(given, Objective):
+        raise ValueError(
+            f"objective must be built from terms, like jnmf.kl() + jnmf.l1(0.1, on='W'), not {given!r}."
+        )
+    return given
 
 
 class Evaluation(NamedTuple):
@@ -366,16 +403,13 @@ class Evaluation(NamedTuple):
     weight: Array
 
 
-@jax.jit
+@program
 def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
-    return over_devices(X, lambda *given: (None, _evaluation(*given)), objective, X, W, H)[1]
-
-
-def _evaluation(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
     value = loss = weight = jnp.zeros((), W.dtype)
-    if any(isinstance(term, Loss) for term in objective.terms):
-        matrix = objective.loss.data(X)
-        loss, weight = matrix.total(W.T, H, objective.loss.entries), matrix.row_weights().sum()
-        shrinkage = objective.loss.shrinkage(matrix, objective.loss.size(matrix))
+    if any(isinstance(term, LossTerm) for term in objective.terms):
+        matrix, entries = objective.loss.data(X), objective.loss.entries
+        loss, size = matrix.reduce(W.T, H, entries)[0].sum(), objective.loss.size(matrix)
+        loss = matrix.recounted(W.T, H, entries, loss, matrix.is_rough(entries, loss, size.mass.sum()))
+        weight, shrinkage = matrix.row_weights().sum(), objective.loss.shrinkage(matrix, size)
         value = loss if shrinkage is None else loss + shrinkage.at((W.T, H), loss[None])[0]
-    return Evaluation(sum((term.value((W.T, H)) for term in objective.penalties), value), loss, weight)
+    return Evaluation(sum((term.total((W.T, H)) for term in objective.penalties), value), loss, weight)

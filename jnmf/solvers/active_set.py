@@ -2,14 +2,12 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Bool, Float
 
-from ..data import in_tiles, tile_cells
-from ..numerics import divide, dot, epsilon, root
+from ..numerics import Gram, divide, dot, epsilon, root
 
 Vector = Float[Array, " rank"]
 Mask = Bool[Array, " rank"]
@@ -55,10 +53,8 @@ def best_change(
         top = jnp.column_stack([jnp.where(support[None], A, 0), b + dot("lk,k->l", A, dropped)])
         bottom = jnp.pad(jnp.diag(jnp.where(support, damping, 1)), ((0, 0), (0, 1)))
         factor = jnp.linalg.qr(jnp.concatenate([top, bottom]), mode="r")[:rank]
-        R, forces = (
-            factor[:, :rank],
-            jnp.where(support[:, None], jnp.column_stack([slope, jnp.ones_like(w)]), 0),
-        )
+        R = factor[:, :rank]
+        forces = jnp.where(support[:, None], jnp.column_stack([slope, jnp.ones_like(w)]), 0)
         by_slope, by_sum = solve_triangular(R, forces, trans="T").T
         target = factor[:, rank] + by_slope
         multiplier = divide(dropped.sum() - (by_sum * target).sum(), (by_sum * by_sum).sum()) * simplex
@@ -91,27 +87,15 @@ def best_change(
     return lax.while_loop(lambda search: search.going & (search.steps < 4 * rank), iterate, start).change
 
 
-def best_changes(
-    simplex: bool, problems: Float[Array, "lines rank rows"], R: Array
-) -> Float[Array, "rank rows"]:
-    """`best_change` for each row, whose loss has the gradient `Rᵀ g` and the Hessian `Rᵀ B R`.
+def change_of_row(simplex: bool, lines: Float[Array, "lines rank"], R: Gram) -> Vector:
+    """`best_change` for a row whose loss has the gradient `Rᵀ g` and the Hessian `Rᵀ B R`.
 
-    The lines of `problems` are `g`, `slope`, `ridge`, `w`, `free`, and the rows of `B` or its diagonal.
+    The `lines` are `g`, `slope`, `ridge`, `w`, `free`, and the rows of `B` or its diagonal.
     """
-
-    def one(problem: Array) -> Vector:
-        (g, slope, ridge, w, free), B = problem[:5], problem[5:]
-        if len(B) == 1:
-            A, b = root(B.T) * R, g / root(B[0])
-        else:
-            lower = jnp.linalg.cholesky(B)
-            A, b = dot("lj,lk->jk", lower, R), solve_triangular(lower, g, lower=True)
-        return best_change(A, b, slope, ridge, w, free > 0, simplex)
-
-    # Rows go in step, each with factors of rank x rank, so few go at a time.
-    count = problems.shape[-1]
-    size = min(count, max(tile_cells() // (64 * R.size), 2))
-    solve = jax.vmap(one, in_axes=-1, out_axes=-1)
-    if size == count:
-        return solve(problems)
-    return in_tiles(lambda rows, _: solve(rows.of(problems)), problems[0], count, size)
+    (g, slope, ridge, w, free), B = lines[:5], lines[5:]
+    if len(B) == 1:
+        A, b = root(B.T) * R, g / root(B[0])
+    else:
+        lower = jnp.linalg.cholesky(B)
+        A, b = dot("lj,lk->jk", lower, R), solve_triangular(lower, g, lower=True)
+    return best_change(A, b, slope, ridge, w, free > 0, simplex)

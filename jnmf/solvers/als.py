@@ -1,12 +1,13 @@
 """Alternating non-negative least squares."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
+from jaxtyping import PyTree
 
 from ..numerics import Factor, epsilon
-from ..objectives import Half, Objective
-from .base import Move, Solver, move_to
+from ..objectives import Objective, Subproblem
+from .base import BuiltIn, Move, Solver
 from .gradient import ProjectedGradient
 from .hals import HALS
 from .rows import solve_rows
@@ -15,7 +16,7 @@ from .rows import solve_rows
 INNER_LIMIT = 1_000
 
 
-class ALS(Solver):
+class ALS(BuiltIn):
     """Each half-step solves its non-negative least-squares problem to tolerance.
 
     The solve is iterative, on the Gram matrix, so it takes any penalty and needs no factorization
@@ -33,13 +34,13 @@ class ALS(Solver):
     def refusal(self, objective: Objective) -> str | None:
         return None if objective.loss.squared else f"it needs a squared loss, not {objective.loss.name}"
 
-    def _inner(self, half: Half) -> Solver:
-        return HALS() if half.feasible.axis is None else ProjectedGradient()
+    def _inner(self, subproblem: Subproblem) -> Solver:
+        return HALS() if subproblem.feasible.axis is None else ProjectedGradient()
 
-    def init(self, half: Half, F: Factor) -> Any:
-        return self._inner(half).init(half, F)
+    def init(self, subproblem: Subproblem, F: Factor) -> PyTree:
+        return self._inner(subproblem).init(subproblem, F)
 
-    def update(self, half: Half, F: Factor, memory: Any) -> tuple[Move, Any]:
+    def update(self, subproblem: Subproblem, F: Factor, memory: PyTree) -> tuple[Move, PyTree]:
         tol = epsilon(F) ** 0.6  # 7e-5 in float32, 4e-10 in float64
-        new, memory, _ = solve_rows(self._inner(half), half, F, memory, tol, INNER_LIMIT)
-        return move_to(new, F, half.loss.curvature(F)), memory
+        new, memory, _ = solve_rows(self._inner(subproblem), subproblem, F, memory, tol, INNER_LIMIT)
+        return Move.to(new, F, subproblem.loss.curvature(F)), memory

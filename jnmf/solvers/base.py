@@ -1,73 +1,119 @@
 """What a solver is."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
-import equinox as eqx
 import jax.numpy as jnp
+from jax import Array
+from jaxtyping import PyTree
 
 from ..data import across
 from ..numerics import Factor, PerRow
-from ..objectives import Half, Objective
+from ..objectives import Objective, Subproblem
+from ..programs import Record, same_shapes
 
 
 class Move(NamedTuple):
-    """The result of a half-step.
+    """The result of a half-step, with what the solver learnt on the way.
 
-    `slope` points uphill from where it began, which tells whether momentum still helps. `gain` is
+    `uphill` is like the gradient where it began, which tells whether momentum still helps. `gain` is
     about twice what each row had left to gain there.
     """
 
     F: Factor
-    slope: Factor
+    uphill: Factor
     gain: PerRow
 
+    @classmethod
+    def to(cls, new: Factor, F: Factor, curvature: Array) -> "Move":
+        """For a step from `F` that is about as long as this `curvature` allows."""
+        uphill = curvature * (F - new)
+        return cls(new, uphill, across(uphill * (F - new)))
 
-class Solver(eqx.Module):
-    """One half-step. The other half is the same code on the transposed problem."""
 
-    accelerate: eqx.AbstractVar[bool]
+class Solver(Record):
+    """The base of every solver. A subclass needs only `update`, which improves one factor.
+
+    jnmf calls it for `W` and `H` in turn, adds momentum, and decides when to stop. A field `accelerate`
+    can turn the momentum off, and `max_steps` changes the default limit on steps.
+
+    ```python
+    class Jacobi(jnmf.Solver):
+        def update(self, subproblem, F, memory):
+            metric = len(F) * subproblem.curvature(F)
+            return subproblem.project(F - subproblem.gradient(F) / metric, metric), memory
+
+    jnmf.factorize(X, 5, solver=Jacobi())
+    ```
+    """
+
+    accelerate = True
 
     # Whether an entry that starts at zero is slow to leave it, so that starts should be positive.
     needs_positive_start: ClassVar[bool] = False
     # Whether reverse mode can differentiate a half-step.
     unrolls: ClassVar[bool] = True
 
-    @property
     @abc.abstractmethod
-    def max_steps(self) -> int:
-        """The default limit on steps."""
+    def update(self, subproblem: Subproblem, F: Factor, memory: PyTree) -> tuple[Factor | Move, PyTree]:
+        """A better factor for the `subproblem`, and the memory for next time. `F` is components x rows."""
 
-    @property
-    def ignores_dead_components(self) -> bool:
-        """Whether components that are held at zero leave its steps as they would be without them."""
-        return True
+    def init(self, subproblem: Subproblem, F: Factor) -> PyTree:
+        """The first memory for this factor. Its arrays must keep their shapes. The default is `None`."""
+        return None
 
-    @property
-    def rowwise(self) -> bool:
-        """Whether it treats rows that stand alone one by one. Its memory of them is along a last axis."""
-        return True
-
-    @abc.abstractmethod
     def refusal(self, objective: Objective) -> str | None:
-        """Why it cannot minimise `objective`, if it cannot."""
+        """Why it cannot minimise `objective`, if it cannot. The default accepts every one."""
+        return None
 
-    @abc.abstractmethod
-    def init(self, half: Half, F: Factor) -> Any:
-        """What it remembers about one factor from step to step."""
+    @property
+    def max_steps(self) -> int:
+        return 20_000
 
-    @abc.abstractmethod
-    def update(self, half: Half, F: Factor, memory: Any) -> tuple[Move, Any]: ...
+    @property
+    def treats_rows_alone(self) -> bool:
+        """Whether neither other rows nor dead components change its step for a row that stands alone.
 
-    def extrapolate(self, F: Factor, previous: Factor, momentum: Any, barrier: bool) -> Factor:
+        It may then be given tiles of rows, empty rows and spare components. Its memory of rows lies along a
+        last axis.
+        """
+        return False
+
+    def extrapolate(self, F: Factor, previous: Factor, momentum: Array, barrier: bool) -> Factor:
         """Where the next step starts. With a `barrier` in the loss, it must stay off zero."""
         return jnp.maximum(F + momentum * (F - previous), F / 2 if barrier else 0)
 
-    def retreat(self, memory: Any) -> Any:
+    def retreat(self, memory: PyTree) -> PyTree:
         """Called when accelerated steps have raised the objective."""
         return memory
 
 
-def move_to(new: Factor, F: Factor, curvature: Any) -> Move:
-    slope = curvature * (F - new)
-    return Move(new, slope, across(slope * (F - new)))
+class BuiltIn(Solver):
+    @property
+    def treats_rows_alone(self) -> bool:
+        return is_built_in(self)
+
+
+def is_built_in(solver: Solver) -> bool:
+    """A user's subclass of a built-in solver is the user's."""
+    return BuiltIn in type(solver).__bases__
+
+
+def as_move(subproblem: Subproblem, F: Factor, memory: PyTree, result: PyTree) -> tuple[Move, PyTree]:
+    """For the `result` of an update from `F`. A bare factor may be a short step, so its gain is redone."""
+    new, next_memory = result if isinstance(result, tuple) and len(result) == 2 else (None, None)
+    if isinstance(new, Move):
+        return new, next_memory
+    if getattr(new, "shape", None) != F.shape:
+        raise ValueError(f"update must return (F, memory), with F of shape {F.shape}, not {result}.")
+    if not same_shapes(memory, next_memory):
+        raise ValueError(
+            f"update got the memory {memory}, but returned {next_memory}. Let init return one like that."
+        )
+    new, curvature = (
+        subproblem.feasible.enter(jnp.maximum(jnp.asarray(new, F.dtype), 0)),
+        subproblem.curvature(F),
+    )
+    return Move.to(new, F, curvature)._replace(
+        gain=subproblem.gain(F, subproblem.gradient(F), curvature)
+    ), next_memory

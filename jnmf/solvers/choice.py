@@ -1,10 +1,8 @@
 """Which solver takes which objective."""
 
-from typing import Any
-
 from ..objectives import Objective
 from .als import ALS
-from .base import Solver
+from .base import Solver, is_built_in
 from .gradient import ProjectedGradient
 from .hals import HALS
 from .multiplicative import MultiplicativeUpdates
@@ -17,14 +15,19 @@ def default_solver(objective: Objective) -> Solver:
     return next(solver for solver in SOLVERS if solver.refusal(objective) is None)
 
 
-def check_solver(solver: Any, objective: Objective) -> Solver:
+def precise_solver(solver: Solver, objective: Objective) -> Solver:
+    """For solving to a tight tolerance. Built-in solvers all end alike, so the fastest stands in."""
+    return default_solver(objective) if is_built_in(solver) else solver
+
+
+def check_solver(solver: Solver | None, objective: Objective) -> Solver:
     """The solver to use, or an error that names those that would work."""
     if solver is None:
         return default_solver(objective)
     if not isinstance(solver, Solver):
         raise ValueError(f"solver must be None or an instance such as jnmf.HALS(), not {solver!r}.")
     reason = solver.refusal(objective)
-    if reason is not None:
+    if reason:
         able = [f"{type(other).__name__}()" for other in SOLVERS if other.refusal(objective) is None]
         raise ValueError(
             f"{type(solver).__name__} cannot minimise this objective: {reason}. "

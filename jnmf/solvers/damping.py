@@ -1,13 +1,11 @@
 """Any penalty with any solver: linearise it, and add as much damping as it turns out to need."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
-from ..numerics import Factor, divide, epsilon
-from ..objectives import ROUNDING, Half, Model, above_tangent, bend, positive
+from ..numerics import ROUNDING, Factor, divide, epsilon, positive
+from ..objectives import Quadratic, Subproblem, above_tangent
 from .base import Move
 
 # Damping is kept this far above the curvature last seen, so that few steps are refused.
@@ -17,7 +15,7 @@ DECAY = 0.9
 BLIND_DECAY = 0.995
 
 
-def adapt(damping: Array, excess: Array, noise: Array, reach: Array, least: Any) -> tuple[Array, Array]:
+def adapt(damping: Array, excess: Array, noise: Array, reach: Array, least: ArrayLike) -> tuple[Array, Array]:
     """Whether `excess ≤ damping · reach / 2` held, and the damping for next time.
 
     After a result that is not finite, damping jumps, to `least` or more.
@@ -30,24 +28,25 @@ def adapt(damping: Array, excess: Array, noise: Array, reach: Array, least: Any)
     return finite & (excess <= allowed + noise), lax.stop_gradient(following)
 
 
-def damped(
-    half: Half, F: Factor, damping: Array, propose: Callable[[Model], tuple[Move, Any]]
-) -> tuple[Move, Array, Any]:
-    """Take the step that `propose` finds for the penalty's model, if the model held along it."""
-    model = half.model(F)
-    if half.majorised:
-        move, extra = propose(model)
-        return move, damping, extra
-    move, extra = propose(model.plus(Model(0.0, damping * F, damping)))
-    change, before = move.F - F, half.penalty(F)
-    linear = model.gradient * change
+def damped(subproblem: Subproblem, F: Factor, damping: Array) -> Quadratic:
+    """The penalties near `F`, with `damping` unless that already lies above them."""
+    penalty = subproblem.quadratic(F)
+    return penalty if subproblem.majorised else penalty.plus(Quadratic(0.0, damping * F, damping))
+
+
+def verified(
+    subproblem: Subproblem, F: Factor, penalty: Quadratic, damping: Array, move: Move
+) -> tuple[Move, Array]:
+    """The `move` if the `damped` penalty lay above the true one along it, and the damping for next time."""
+    if subproblem.majorised:
+        return move, damping
+    change, before = move.F - F, subproblem.penalty(F)
     excess, size = above_tangent(
-        half.penalty(move.F) - before - linear.sum(),
-        ((half.model(move.F).gradient - model.gradient) * change).sum() / 2,
-        jnp.abs(before) + jnp.abs(model.gradient * F).sum(),
+        subproblem.penalty(move.F) - before - (penalty.gradient * change).sum(),
+        ((subproblem.quadratic(move.F).gradient - penalty.gradient) * change).sum() / 2,
+        jnp.abs(before) + jnp.abs(penalty.gradient * F).sum(),
     )
-    excess, noise = excess - bend(model, change).sum() / 2, ROUNDING * epsilon(F) * size
-    least = positive(divide(half.loss.size.mass.sum(), (F * F).sum()))
-    held, damping = adapt(damping, excess, noise, (change * change).sum(), least)
-    taken = Move(jnp.where(held, move.F, F), jnp.where(held, move.slope, 0), move.gain)
-    return taken, damping, extra
+    excess -= penalty._replace(diagonal=penalty.diagonal - damping).along(change).sum() / 2
+    least = positive(divide(subproblem.loss.size.mass.sum(), (F * F).sum()))
+    held, damping = adapt(damping, excess, ROUNDING * epsilon(F) * size, (change * change).sum(), least)
+    return Move(jnp.where(held, move.F, F), jnp.where(held, move.uphill, 0), move.gain), damping

@@ -1,36 +1,42 @@
 """Projected gradient descent, with its own step rule or any Optax optimiser."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import PyTree
 
 from ..data import across
-from ..numerics import Factor, epsilon, root
-from ..objectives import ROUNDING, Half, Model, Objective, positive
-from .base import Move, Solver, move_to
-from .damping import adapt, damped
+from ..numerics import ROUNDING, Factor, PerRow, epsilon, positive, root
+from ..objectives import Subproblem
+from .base import BuiltIn, Move, is_built_in
+from .damping import adapt, damped, verified
+
+if TYPE_CHECKING:
+    import optax
 
 # Where the loss is infinite at zero, one step keeps at least this share of each entry.
 KEEP = 0.1
 
 
 class Memory(NamedTuple):
-    caution: Array
+    """Each row's step is divided by its `shortening`."""
+
+    shortening: PerRow
     damping: Array
 
 
 class Optimised(NamedTuple):
     """An optimiser's state, and the units in which it sees the factor and the objective."""
 
-    state: Any
+    state: PyTree
     unit: Array
-    worth: Array
+    value_unit: Array
 
 
-class ProjectedGradient(Solver):
+class ProjectedGradient(BuiltIn):
     """`F ← project(F − step · gradient)`. It takes every objective.
 
     Without an `optimizer`, steps are scaled by the Hessian's diagonal and shortened row by row
@@ -38,12 +44,14 @@ class ProjectedGradient(Solver):
     factors of unit size and an objective of about unit curvature, so learning rates have no units.
     """
 
-    optimizer: Any = eqx.field(static=True)
-    accelerate: bool = eqx.field(static=True)
+    optimizer: "optax.GradientTransformation | None" = eqx.field(static=True)
+    accelerate: bool = eqx.field(static=True, default=True)
 
     needs_positive_start: ClassVar[bool] = True
 
-    def __init__(self, optimizer: Any = None, *, accelerate: bool = True) -> None:
+    def __init__(
+        self, optimizer: "optax.GradientTransformation | None" = None, *, accelerate: bool = True
+    ) -> None:
         if optimizer is not None and not hasattr(optimizer, "update"):
             raise TypeError(f"optimizer must be like optax.adam(1e-2), not {optimizer!r}.")
         self.optimizer = optimizer
@@ -54,24 +62,17 @@ class ProjectedGradient(Solver):
         return 30_000 if self.accelerate else 100_000
 
     @property
-    def ignores_dead_components(self) -> bool:
-        return self.optimizer is None  # an optimiser's units are means over all components
+    def treats_rows_alone(self) -> bool:
+        return is_built_in(self) and self.optimizer is None  # an optimiser's units are means over all entries
 
-    @property
-    def rowwise(self) -> bool:
-        return self.optimizer is None
-
-    def refusal(self, objective: Objective) -> str | None:
-        return None
-
-    def init(self, half: Half, F: Factor) -> Memory | Optimised:
+    def init(self, subproblem: Subproblem, F: Factor) -> Memory | Optimised:
         if self.optimizer is None:
             return Memory(jnp.ones(F.shape[1], F.dtype), jnp.zeros((), F.dtype))
         import optax  # slow to import, and needed by nothing else
 
         unit = positive(root((F * F).mean()))
         # The Hessian's trace bounds its largest eigenvalue.
-        trace = jnp.median(half.loss.curvature(F).sum(axis=0))
+        trace = jnp.median(subproblem.loss.curvature(F).sum(axis=0))
         state = self.optimizer.init(F / unit)
         if _holds(state, optax.LookaheadState):
             raise ValueError(
@@ -80,30 +81,32 @@ class ProjectedGradient(Solver):
             )
         return Optimised(state, unit, positive(trace * unit * unit))
 
-    def update(self, half: Half, F: Factor, memory: Any) -> tuple[Move, Any]:
-        lower = KEEP * F if half.problem.loss.barrier else 0.0
+    def update(self, subproblem: Subproblem, F: Factor, memory: PyTree) -> tuple[Move, PyTree]:
+        lower = KEEP * F if subproblem.loss.loss.barrier else 0.0
         step = _own_step if self.optimizer is None else self._optax_step
-        return step(half, F, memory, lower)
+        return step(subproblem, F, memory, lower)
 
-    def _optax_step(self, half: Half, F: Factor, memory: Optimised, lower: Any) -> tuple[Move, Optimised]:
+    def _optax_step(
+        self, subproblem: Subproblem, F: Factor, memory: Optimised, lower: Factor | float
+    ) -> tuple[Move, Optimised]:
         import optax
 
-        state, unit, worth = memory
+        state, unit, value_unit = memory
 
         def smooth_value(scaled: Factor) -> Array:
-            return (half.loss.values(scaled * unit).sum() + half.penalty(scaled * unit)) / worth
+            return subproblem.value(scaled * unit) / value_unit
 
         def value(scaled: Factor) -> Array:
-            return smooth_value(half.feasible.project(scaled * unit, lower=lower) / unit)
+            return smooth_value(subproblem.feasible.project(scaled * unit, lower=lower) / unit)
 
         # Entries held by their bound must not build up the optimiser's momentum.
-        gradient = half.gradient(F)
-        if half.feasible.axis is None:
-            gradient = half.feasible.mask(jnp.where((F > 0) | (gradient < 0), gradient, 0))
+        gradient = subproblem.gradient(F)
+        if subproblem.feasible.axis is None:
+            gradient = subproblem.feasible.mask(jnp.where((F > 0) | (gradient < 0), gradient, 0))
         else:  # an optimiser that rescales entries would turn the constraint's force into a drift
-            stiffness = worth / (unit * unit)
-            gradient = stiffness * half.feasible.step(F, gradient, stiffness)
-        gradient = gradient * (unit / worth)
+            stiffness = value_unit / (unit * unit)
+            gradient = stiffness * subproblem.feasible.step(F, gradient, stiffness)
+        gradient = gradient * (unit / value_unit)
         extras = {"value": value(F / unit), "grad": gradient, "value_fn": value}
         if _holds(state, optax.contrib.HutchinsonState):  # others refuse this argument
             extras["obj_fn"] = smooth_value
@@ -111,30 +114,32 @@ class ProjectedGradient(Solver):
             gradient, state, F / unit, **extras
         )
         state = jax.tree.map(lambda new, old: jnp.asarray(new).astype(old.dtype), state, memory.state)
-        new = half.feasible.project(F + unit * updates.astype(F.dtype), lower=lower)
-        return move_to(new, F, worth / (unit * unit)), Optimised(state, unit, worth)
+        new = subproblem.feasible.project(F + unit * updates.astype(F.dtype), lower=lower)
+        return Move.to(new, F, value_unit / (unit * unit)), Optimised(state, unit, value_unit)
 
 
-def _holds(state: Any, kind: type) -> bool:
+def _holds(state: PyTree, kind: type) -> bool:
     parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, kind))
     return any(isinstance(part, kind) for part in parts)
 
 
-def _own_step(half: Half, F: Factor, memory: Memory, lower: Any) -> tuple[Move, Memory]:
-    gradient, curvature = half.loss.gradient(F), positive(half.loss.curvature(F))
+def _own_step(
+    subproblem: Subproblem, F: Factor, memory: Memory, lower: Factor | float
+) -> tuple[Move, Memory]:
+    gradient, curvature = subproblem.loss.gradient(F), positive(subproblem.loss.curvature(F))
 
-    def propose(model: Model) -> tuple[Move, Array]:
-        coupled = 0 if model.gram is None else jnp.abs(model.gram).sum(axis=1, keepdims=True)
-        metric = memory.caution[None] * curvature + model.diagonal + coupled
-        total = gradient + model.gradient
-        new = half.feasible.project(F - total / metric, metric, lower)
-        excess, size = half.loss.excess(F, new - F, gradient)
-        noise, reach = ROUNDING * epsilon(F) * size, across(curvature * (new - F) ** 2)
-        held, caution = adapt(memory.caution, excess, noise, reach, 1)
-        if half.feasible.axis == 1:  # the constraint ties the rows together
-            held = jnp.broadcast_to((excess - noise - memory.caution * reach / 2).sum() <= 0, held.shape)
-        move = move_to(jnp.where(held[None], new, F), F, metric)
-        return move._replace(gain=half.gain(F, total, curvature)), jnp.maximum(caution, 1)
-
-    move, damping, caution = damped(half, F, memory.damping, propose)
-    return move, Memory(caution, damping)
+    penalty = damped(subproblem, F, memory.damping)
+    coupled = 0 if penalty.gram is None else jnp.abs(penalty.gram).sum(axis=1, keepdims=True)
+    metric = memory.shortening[None] * curvature + penalty.diagonal + coupled
+    total = gradient + penalty.gradient
+    new = subproblem.feasible.project(F - total / metric, metric, lower)
+    excess, size = subproblem.loss.excess(F, new - F, gradient)
+    noise, reach = ROUNDING * epsilon(F) * size, across(curvature * (new - F) ** 2)
+    held, shortening = adapt(memory.shortening, excess, noise, reach, 1)
+    if subproblem.feasible.axis == 1:  # the constraint ties the rows together
+        held = jnp.broadcast_to((excess - noise - memory.shortening * reach / 2).sum() <= 0, held.shape)
+    move = Move.to(jnp.where(held[None], new, F), F, metric)._replace(
+        gain=subproblem.gain(F, total, curvature)
+    )
+    move, damping = verified(subproblem, F, penalty, memory.damping, move)
+    return move, Memory(jnp.maximum(shortening, 1), damping)

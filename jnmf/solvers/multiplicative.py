@@ -1,15 +1,15 @@
 """Multiplicative updates."""
 
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
 from ..numerics import Factor, at_least, divide, is_traced, tiny
-from ..objectives import Half, Model, Objective, SplitLoss, simplex_axes
-from .base import Move, Solver
-from .damping import damped
+from ..objectives import Objective, ShrunkRowLoss, SplitLoss, Subproblem, simplex_axes
+from .base import BuiltIn, Move
+from .damping import damped, verified
 
 # An entry near zero that should grow takes at least this share of a Newton step.
 LIFT = 0.05
@@ -22,7 +22,7 @@ class Memory(NamedTuple):
     damping: Array
 
 
-class MultiplicativeUpdates(Solver):
+class MultiplicativeUpdates(BuiltIn):
     """`F ← F ∘ (pull / push)^γ`, for the gradient `push − pull`. The default for KL and its kin.
 
     With `accelerate=False` these are exactly Lee and Seung's (2001) updates. Acceleration adds
@@ -44,38 +44,36 @@ class MultiplicativeUpdates(Solver):
             return "it cannot keep a simplex on W"
         return None
 
-    def init(self, half: Half, F: Factor) -> Memory:
-        return Memory(jnp.full_like(F, LIFT), jnp.zeros((), F.dtype))
+    def init(self, subproblem: Subproblem, F: Factor) -> Memory:
+        return Memory(LIFT + 0 * F, jnp.zeros((), F.dtype))  # which, unlike a constant, is sharded as F is
 
-    def update(self, half: Half, F: Factor, memory: Memory) -> tuple[Move, Memory]:
-        loss = half.problem.loss
+    def update(self, subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
+        loss = subproblem.loss.loss
         assert isinstance(loss, SplitLoss)
-        loss_push, loss_pull, curvature = half.loss.split(F)
+        loss_push, loss_pull, curvature = subproblem.loss.split(F)
         p, q = loss.powers()
         if self.accelerate and not (isinstance(q, int) and q <= 1):
             q = jnp.maximum(jnp.minimum(q, 1), q / 2)  # below β = 1 the safe step is half the right one
-        curved = half.curved  # a quadratic penalty needs at least the majoriser of a squared loss
-        curved |= half.problem.shrinkage is not None and not self.accelerate
+        curved = subproblem.curved  # a quadratic penalty needs at least the majoriser of a squared loss
+        curved |= isinstance(subproblem.loss, ShrunkRowLoss) and not self.accelerate
         if not loss.squared and (is_traced(curved) or curved):
             p = jnp.where(curved, jnp.maximum(p, 1), p).astype(F.dtype)
 
-        def propose(model: Model) -> tuple[Move, Array]:
-            push, pull = loss_push + model.gradient + model.pull, loss_pull + model.pull
-            ratio = jnp.minimum(divide(pull, push, 1), tiny(F) ** -0.5)
-            if not (isinstance(p + q, int) and p + q == 1):
-                ratio = jnp.where(ratio > 0, at_least(ratio, tiny(F)) ** (1 / (p + q)), 0)
-            new, gradient = F * ratio, push - pull
-            lift = memory.lift
-            if self.accelerate:
-                lifted = lift * divide(-gradient, curvature + model.diagonal)
-                # An entry whose best value is tiny would be lifted past it again and again.
-                new, lift = jnp.maximum(new, lifted), jnp.where(lifted > 2 * new, lift / 2, lift)
-            return Move(half.feasible.hold(new), gradient, half.gain(F, gradient, curvature)), lift
-
-        move, damping, lift = damped(half, F, memory.damping, propose)
+        penalty = damped(subproblem, F, memory.damping)
+        push, pull = loss_push + penalty.gradient + penalty.pull, loss_pull + penalty.pull
+        ratio = jnp.minimum(divide(pull, push, 1), tiny(F) ** -0.5)
+        if not (isinstance(p + q, int) and p + q == 1):
+            ratio = jnp.where(ratio > 0, at_least(ratio, tiny(F)) ** (1 / (p + q)), 0)
+        new, gradient, lift = F * ratio, push - pull, memory.lift
+        if self.accelerate:
+            lifted = lift * divide(-gradient, curvature + penalty.diagonal)
+            # An entry whose best value is tiny would be lifted past it again and again.
+            new, lift = jnp.maximum(new, lifted), jnp.where(lifted > 2 * new, lift / 2, lift)
+        move = Move(subproblem.feasible.hold(new), gradient, subproblem.gain(F, gradient, curvature))
+        move, damping = verified(subproblem, F, penalty, memory.damping, move)
         return move, Memory(lift, damping)
 
-    def extrapolate(self, F: Factor, previous: Factor, momentum: Any, barrier: bool) -> Factor:
+    def extrapolate(self, F: Factor, previous: Factor, momentum: Array, barrier: bool) -> Factor:
         before = jnp.clip(previous, F / MAX_RATIO, F * MAX_RATIO)
         # `(F / before) ** momentum`, by its Padé approximant, which is good to 1% in this range.
         total, change = F + before, momentum * (F - before)

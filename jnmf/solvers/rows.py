@@ -1,15 +1,17 @@
 """Solving for one factor: a solver's half-step, repeated until every row is stationary."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import PyTree
 
 from ..data import across
-from ..numerics import Factor, divide, epsilon
-from ..objectives import ROUNDING, Half
-from .base import Solver
+from ..numerics import ROUNDING, Count, Factor, PerRow, Real, divide, epsilon
+from ..objectives import Subproblem
+from .base import Solver, as_move
 from .momentum import Momentum
 
 # Half-steps between two looks at the rows' losses.
@@ -20,21 +22,27 @@ class Progress(NamedTuple):
     F: Factor
     previous: Factor
     momentum: Momentum
-    memory: Any
+    memory: PyTree
     gain: Array
 
 
-def even_start(half: Half) -> Factor:
+def even_start(subproblem: Subproblem) -> Factor:
     """Equal shares of every live component, which depend on no other row."""
-    X, G = half.loss.X, half.G
+    X, G = subproblem.loss.X, subproblem.loss.G
     shares = divide(1, G.sum(axis=1, keepdims=True))
     predicted = X.project_weights((shares * G).sum(axis=0, keepdims=True))
-    return half.feasible.enter(shares * divide(X.row_sums(jnp.abs)[None], predicted))
+    return subproblem.feasible.enter(shares * divide(X.row_sums(jnp.abs)[None], predicted))
 
 
 def solve_rows(
-    solver: Solver, half: Half, F: Factor, memory: Any, tol: Any, limit: Any, brief: bool = False
-) -> tuple[Factor, Any, Array]:
+    solver: Solver,
+    subproblem: Subproblem,
+    F: Factor,
+    memory: PyTree,
+    tol: Real,
+    limit: Count | int,
+    brief: bool = False,
+) -> tuple[Factor, PyTree, Array]:
     """Take up to `limit` half-steps from `F`, until each row's residual is within `tol`.
 
     Returns `F`, the solver's memory, and the rows that did not get there.
@@ -43,13 +51,14 @@ def solve_rows(
     does not depend on the others. If the limit is often `brief`, more is compiled so that the last round
     does not evaluate the loss.
     """
-    size, barrier, pooled = half.loss.size, half.problem.loss.barrier, half.pooled
+    size, barrier, pooled = subproblem.loss.size, subproblem.loss.loss.barrier, subproblem.pooled
 
     def step(_: Array, progress: Progress) -> Progress:
         F, previous, momentum, memory, _ = progress
-        start = half.feasible.enter(solver.extrapolate(F, previous, momentum.now, barrier))
-        move, memory = solver.update(half, start, memory)
-        restart = pooled(across(move.slope * (move.F - F))) > 0
+        ahead = solver.extrapolate(F, previous, momentum.now, barrier) if solver.accelerate else F
+        start = subproblem.feasible.enter(ahead)
+        move, memory = as_move(subproblem, start, memory, solver.update(subproblem, start, memory))
+        restart = pooled(across(move.uphill * (move.F - F))) > 0
         return Progress(move.F, F, momentum.after_step(restart), memory, pooled(move.gain))
 
     def one_round(carry: tuple[Progress, Array, Array, Array]) -> tuple[Progress, Array, Array, Array]:
@@ -57,7 +66,7 @@ def solve_rows(
         after = lax.fori_loop(0, ROUND, step, before)
         # No residual can fall below the rounding error of the gradient.
         floor = (ROUNDING * epsilon(F)) ** 2 * size.mass
-        values: Any = half.loss.values
+        values: Callable[[Factor], PerRow] = subproblem.loss.values
         if brief:
             values = functools.partial(lax.cond, count + ROUND < limit, values, lambda _: size.mass)
         wanted = pooled(tol**2 * size.misfit(values(after.F)) + floor)

@@ -21,6 +21,7 @@ from ..data import (
 from ..inputs import MatrixLike, Table, scalar
 from ..numerics import divide, is_traced, tiny
 from ..objectives import NAMES, W_SIDE, side_of
+from ..programs import program
 from .naming import keeping_names
 
 MODES = ("robust", "emphasis")
@@ -61,7 +62,7 @@ def read_graph(adjacency: MatrixLike, shape: tuple[int, ...], side: int) -> Spar
     return graph
 
 
-@jax.jit
+@program
 def agreement(
     graph: SparseMatrix,
     E: Float[Array, "nodes entries"],

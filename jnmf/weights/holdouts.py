@@ -13,7 +13,8 @@ from ..data import ShardedMatrix, Weights, as_matrix, as_weights, is_sparse, val
 from ..fit import objective_for
 from ..inputs import Factors, KeyLike, MatrixLike, Table, read_key
 from ..numerics import divide, is_traced
-from ..objectives import FROBENIUS, Objective, frobenius
+from ..objectives import FROBENIUS, Objective, Term, as_objective, frobenius
+from ..programs import program
 
 # Each group of rows in a block hold-out costs one Gram matrix.
 MAX_GROUPS = 10
@@ -37,11 +38,13 @@ def holdout(
     base.check(X.shape)
     entries = base.entries
     blocks = is_sparse(X) or isinstance(X, ShardedMatrix) if entries is None else base.background is not None
-    train, test = (_hide_blocks if blocks else _hide_entries)(base, tuple(X.shape), fraction, read_key(key))
+    given = base, (int(X.shape[0]), int(X.shape[1])), float(fraction), read_key(key)
+    groups = min(max(math.floor(1 / fraction), 2), MAX_GROUPS)
+    train, test = _hide_blocks(*given, groups) if blocks else _hide_entries(*given)
     return train.named(table.names), test.named(table.names)
 
 
-@jax.jit(static_argnums=(1, 2))
+@program
 def _hide_entries(
     base: Weights, shape: tuple[int, int], fraction: float, key: Array
 ) -> tuple[Weights, Weights]:
@@ -52,11 +55,10 @@ def _hide_entries(
     return train, test
 
 
-@jax.jit(static_argnums=(1, 2))
+@program
 def _hide_blocks(
-    base: Weights, shape: tuple[int, int], fraction: float, key: Array
+    base: Weights, shape: tuple[int, int], fraction: float, key: Array, groups: int
 ) -> tuple[Weights, Weights]:
-    groups = min(max(math.floor(1 / fraction), 2), MAX_GROUPS)
     row_place, column_place = (
         jax.random.permutation(k, size) / size for k, size in zip(jax.random.split(key), shape, strict=True)
     )
@@ -77,10 +79,10 @@ def _hide_blocks(
 
 
 def heldout_error(
-    X: MatrixLike, fit: Factors, test: Weights | MatrixLike, objective: Objective = FROBENIUS
+    X: MatrixLike, fit: Factors, test: Weights | MatrixLike, objective: Objective | Term = FROBENIUS
 ) -> Array:
     """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts."""
-    only = Objective((replace(objective.loss, weights=as_weights(test), shrinks=False),))
+    only = Objective((as_objective(objective).loss.but(weights=as_weights(test), missing="ignore"),))
     _, total, weight = only.evaluate(X, fit.W, fit.H)
     return divide(total, weight, jnp.nan)
 

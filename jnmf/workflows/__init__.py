@@ -1,7 +1,12 @@
 """Whole jobs: short programs over `factorize`."""
 
+from .checkpoints import CheckpointError
+from .error_graph import error_graph_nmf
 from .incremental import Learnt, learn
-from .ranks import RankSelection
+from .members import Options
+from .ranks import RankSelection, select_rank
 from .single import fit_once, transform_once
-from .stability import Consensus
-from .sweeps import Sweep
+from .stability import Consensus, consensus
+from .streaming import factorize_stream
+from .sweeps import Sweep, sweep
+from .tuning import tune

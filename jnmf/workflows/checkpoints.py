@@ -5,17 +5,15 @@ import importlib.metadata
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ..files import replacing
 from ..fit import Fit
+from ..inputs import PathLike
 
-FORMAT = 2
+FORMAT = 3
 FIELDS = ("W", "H", "value", "loss", "kkt", "steps", "_status", "_history")
-# A fit that is redone counts as the same if it differs by no more than this share.
-SAME = 1e-4
 
 
 class CheckpointError(ValueError):
@@ -43,55 +41,39 @@ def reading(path: Path) -> Iterator[None]:
 
 
 class Checkpoint:
-    """`label` is what `sweep.json` holds. A sweep of a function notes its `surroundings` there."""
+    """`identity` is a fingerprint of the call, and `surroundings` one of what its function reaches, if any.
 
-    def __init__(self, folder: Any, identity: str, surroundings: str | None) -> None:
-        self.folder, self.surroundings = Path(folder), surroundings
-        path, expected = self.folder / "sweep.json", {"format": FORMAT, "sweep": identity}
-        if not path.exists():
+    The fingerprints of formats 1 and 2 cannot be taken again, so their fits must prove themselves.
+    """
+
+    def __init__(self, folder: PathLike, identity: str, surroundings: str | None) -> None:
+        self.folder, self.label_file = Path(folder), Path(folder, "sweep.json")
+        version = importlib.metadata.version("jnmf")
+        self.label = {"format": FORMAT, "sweep": identity, "surroundings": surroundings, "jnmf": version}
+        if not self.label_file.exists():
             if any(self.folder.glob("member-*.npz")):
                 raise CheckpointError(self.folder, "holds fits but no sweep.json. Use an empty folder.")
             self.folder.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(
-                    json.dumps(
-                        expected | {"surroundings": surroundings, "jnmf": importlib.metadata.version("jnmf")}
-                    ).encode()
-                )
-        with reading(path):
-            self.label = json.loads(path.read_text())
-            if self.label["format"] > FORMAT:
-                raise CheckpointError(path, "was written by a later jnmf. Upgrade jnmf.")
-            if self.label["sweep"] != identity:
-                raise self._different(
-                    "the data, objective, grid, ranks, restarts, key or options have changed"
-                )
+            self.write_label()
+        with reading(self.label_file):
+            saved = json.loads(self.label_file.read_text())
+            if saved["format"] > FORMAT:
+                raise CheckpointError(self.label_file, "was written by a later jnmf. Upgrade jnmf.")
+            self.needs_proof, self.same_version = saved["format"] < FORMAT, saved.get("jnmf") == version
+            self.require(self.needs_proof or saved["sweep"] == identity)
+            self.same_surroundings = saved.get("surroundings") == surroundings
 
-    def _different(self, why: str) -> CheckpointError:
-        return CheckpointError(
-            self.folder, f"holds a different sweep: {why}. Use another folder, or delete that one."
-        )
+    def write_label(self) -> None:
+        with replacing(self.label_file) as file:
+            file.write(json.dumps(self.label).encode())
 
-    def in_doubt(self, settings: dict[int, Any]) -> set[int]:
-        """Which of the stored fits, by number with their settings, must be redone to prove the rest.
-
-        A function can depend on anything, so one always is; and one of each setting if what it reaches has
-        changed. Another version of jnmf would not give the same fits, and its own stand.
-        """
-        if self.surroundings is None or not settings:
-            return set()
-        changed = self.label.get("surroundings", self.surroundings) != self.surroundings
-        if self.label.get("jnmf") != importlib.metadata.version("jnmf"):
-            if changed:
-                raise self._different("something that fit uses has changed")
-            return set()
-        return set({setting if changed else None: index for index, setting in settings.items()}.values())
-
-    def confirm(self, stored: Fit, again: Fit) -> None:
-        for name in ("W", "H", "value"):
-            before, now = (np.nan_to_num(getattr(fit, name)) for fit in (stored, again))
-            if before.shape != now.shape or np.linalg.norm(now - before) > SAME * np.linalg.norm(before):
-                raise self._different("fit now gives other results, so something that it uses has changed")
+    def require(
+        self, same: bool, why: str = "the data, objective, grid, ranks, restarts, key or options have changed"
+    ) -> None:
+        if not same:
+            raise CheckpointError(
+                self.folder, f"holds a different sweep: {why}. Use another folder, or delete that one."
+            )
 
     def load(self) -> Iterator[tuple[int, Fit]]:
         for path in sorted(self.folder.glob("member-*.npz")):

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from .. import graphs
 from ..data import (
@@ -25,12 +27,13 @@ from ..data import (
     values_of,
     with_values,
 )
-from ..fit import Fit, factorize, objective_for, start_in_order
-from ..inputs import Table, scalar, whole_number
+from ..fit import Fit, Init, factorize, objective_for, start_in_order
+from ..inputs import KeyLike, MatrixLike, Table, scalar, whole_number
 from ..numerics import divide, dot, is_traced
-from ..objectives import H_SIDE, W_SIDE, Graph, Objective, frobenius
+from ..objectives import H_SIDE, NAMES, W_SIDE, Graph, Objective, frobenius
+from ..programs import large_program
 from ..solvers import MultiplicativeUpdates
-from ..weights.errors import agreement, error_scale, read_graph, reweigh, widths
+from ..weights import agreement, error_scale, read_graph, reweigh, widths
 
 # Reweighting must begin before the fit has learnt the outliers. An SVD start already holds them,
 # and HALS learns them in a few steps, so the rounds start at random and take gentler steps.
@@ -53,7 +56,7 @@ class ErrorGraphFit(Fit):
         objective: What the last round minimised.
     """
 
-    weights: Any
+    weights: Weights | Array | None
     graph: SparseMatrix | None
     feature_graph: SparseMatrix | None
     outliers: Stored
@@ -64,27 +67,27 @@ class Setting(NamedTuple):
     X: Stored
     weights: Weights | None
     graphs: tuple[SparseMatrix | None, SparseMatrix | None]
-    lam: Any
-    sigma: Any
-    epsilon: Any
+    lam: Array
+    sigma: ArrayLike | None
+    epsilon: ArrayLike | None
 
 
 def error_graph_nmf(
-    X: Any,
+    X: MatrixLike,
     rank: int,
-    key: Any = None,
+    key: KeyLike = None,
     *,
-    lam: Any = 0.1,
-    neighbours: Any = 5,
-    feature_neighbours: Any = None,
+    lam: ArrayLike = 0.1,
+    neighbours: MatrixLike = 5,
+    feature_neighbours: MatrixLike = None,
     mode: str | None = "robust",
-    weights: Any = None,
-    sigma: Any = None,
-    epsilon: Any = None,
+    weights: MatrixLike = None,
+    sigma: ArrayLike | None = None,
+    epsilon: ArrayLike | None = None,
     rounds: int = 20,
-    init: Any = "random",
-    tol: Any = None,
-    max_steps: Any = None,
+    init: Init = "random",
+    tol: ArrayLike | None = None,
+    max_steps: ArrayLike | None = None,
 ) -> ErrorGraphFit:
     """Factorize corrupted data: weigh entries by their errors, and smooth over an error graph.
 
@@ -125,12 +128,12 @@ def error_graph_nmf(
         _neighbours(stored, base, feature_neighbours, H_SIDE),
     )
     setting = Setting(stored, base, found, lam, sigma, epsilon)
-    pair, (objective, *extras) = _rounds(setting, (first.W, first.H), rounds, mode)
+    pair, (objective, *extras) = jax.block_until_ready(_rounds(setting, (first.W, first.H), rounds, mode))
     fit = factorize(stored, rank, objective, init=pair, tol=tol, max_steps=max_steps)
     return fit.as_a(ErrorGraphFit, *extras, objective)
 
 
-def _neighbours(X: Stored, weights: Weights | None, given: Any, side: int) -> SparseMatrix | None:
+def _neighbours(X: Stored, weights: Weights | None, given: MatrixLike, side: int) -> SparseMatrix | None:
     if given is None:
         return None
     if isinstance(given, int | np.integer):
@@ -160,8 +163,8 @@ def _entries(X: Stored, weights: Weights | None) -> tuple[Stored, Array]:
     ) if part.weights is None else part.weights
 
 
-@jax.jit(static_argnums=(2, 3))
-def _rounds(setting: Setting, pair: tuple[Array, Array], rounds: int, mode: str | None) -> Any:
+@large_program
+def _rounds(setting: Setting, pair: tuple[Array, Array], rounds: int, mode: str | None) -> PyTree:
     def refit(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         objective = _read_residual(setting, pair, mode)[0]
         fit = factorize(
@@ -173,7 +176,7 @@ def _rounds(setting: Setting, pair: tuple[Array, Array], rounds: int, mode: str 
     return pair, _read_residual(setting, pair, mode)
 
 
-def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None) -> Any:
+def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None) -> PyTree:
     """The next objective, with the weights, graphs and outlier scores that it is made of."""
     W, H = lax.stop_gradient(pair)
     known, given = _entries(setting.X, setting.weights)
@@ -200,11 +203,11 @@ def _read_residual(setting: Setting, pair: tuple[Array, Array], mode: str | None
             strength = setting.lam * divide(mean * graph.shape[0], graph.values.sum())
             if side == H_SIDE:  # rows of H have unit length, so this term needs the data's units
                 strength *= (W * W).sum() / len(H)
-            objective += Objective((Graph((side,), strength, graph, True),))
+            objective += Graph(graph, True, strength=strength, on=NAMES[side])
     return (objective, weights, *edges, with_values(known, scores))
 
 
-def _times(setting: Setting, known: Stored, given: Array, factors: Array) -> Any:
+def _times(setting: Setting, known: Stored, given: Array, factors: Array) -> Weights | Array:
     """The given weights times `factors`. Unstored zeros keep the weight that they have."""
     if not isinstance(known, SparseMatrix):
         return given * factors

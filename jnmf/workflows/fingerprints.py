@@ -1,13 +1,13 @@
-"""Telling whether a call is the one that wrote a checkpoint."""
+"""Telling whether a call is the one that wrote a checkpoint, by what the user passed to it."""
 
 import dataclasses
 import functools
 import hashlib
 import inspect
-import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from types import CodeType, ModuleType
 from typing import Any
 
 import equinox as eqx
@@ -15,23 +15,22 @@ import jax
 import numpy as np
 import scipy.sparse
 
-from ..data import ShardedMatrix, SparseMatrix, canonical
-from ..objectives import Function
+from ..data import ShardedMatrix, SparseMatrix, Weights, as_source, canonical
+from ..objectives import Function, Objective, recipe
 
 PLAIN = str | bytes | int | float | np.generic | None
-# Fields that format 1 did not have count only where they are not the default.
-LATER_FIELDS = ("shrinks", "names")
 
 
-def fingerprint(*parts: Any) -> str:
+def fingerprint(*parts: object) -> str:
     digest = hashlib.sha256()
     for piece in _pieces(parts, {}):
         digest.update(piece)
     return digest.hexdigest()
 
 
-def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
+def _pieces(value: Any, seen: dict[int, object]) -> Iterator[bytes | memoryview]:
     """What a value holds, as bytes, without the addresses that differ from run to run."""
+    value = as_source(value) if isinstance(value, SparseMatrix | ShardedMatrix) else value
     if isinstance(value, np.ndarray | jax.Array) and value.dtype != object:
         yield f"{value.shape}".encode()
         yield np.ascontiguousarray(value).data
@@ -39,14 +38,14 @@ def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[Any]:
         yield str(value).encode() + b"\0"
     elif not (inspect.isfunction(value) and id(value) in seen):
         seen[id(value)] = value
-        for part in (type(value).__name__, *_contents(value)):
+        for part in ("(", *_contents(value), ")"):
             yield from _pieces(part, seen)
 
 
-def _contents(value: Any) -> Any:
+def _contents(value: Any) -> Iterable[object]:
     if scipy.sparse.issparse(value):
         csr = canonical(value)
-        return csr.shape, csr.data, csr.indices, csr.indptr
+        return csr.shape, csr.data, csr.indices.astype(np.int64), csr.indptr.astype(np.int64)
     if hasattr(value, "to_numpy"):
         return (value.to_numpy(),)
     if isinstance(value, functools.partial):
@@ -63,34 +62,28 @@ def _contents(value: Any) -> Any:
         return value.__code__, value.__defaults__, value.__kwdefaults__, dict(outer.nonlocals), data
     if isinstance(value, Function):
         return value.source, value.arrays
-    if isinstance(value, SparseMatrix):
-        return _in_format_1(value, 1)
-    if isinstance(value, ShardedMatrix) and isinstance(value.parts, SparseMatrix):
-        return "SparseMatrix", *_in_format_1(value.parts, value.split.count), value.split
-    if isinstance(value, eqx.Module):
-        held = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-        return [part for field, part in held if field.name not in LATER_FIELDS or part != field.default]
+    if isinstance(value, Objective):
+        return [recipe(term) for term in value.terms]
+    if isinstance(value, Weights):
+        return (value.parts(),)
+    if isinstance(value, eqx.Module):  # such as a solver, whose name and fields are public
+        own = [kind for kind in type(value).__mro__ if _is_users(inspect.getmodule(kind))]
+        code = [
+            {k: v for k, v in vars(kind).items() if inspect.isfunction(v) and k[0] != "_"} for kind in own
+        ]
+        return (
+            type(value).__name__,
+            code,
+            {field.name: getattr(value, field.name) for field in dataclasses.fields(value)},
+        )
     if isinstance(value, dict):
         return sorted(value.items(), key=lambda item: str(item[0]))
-    return value if isinstance(value, list | tuple | np.ndarray) else ()
+    return value if isinstance(value, list | tuple | np.ndarray) else (type(value).__name__,)
 
 
-def _in_format_1(matrix: SparseMatrix, devices: int) -> tuple[Any, ...]:
-    """Its fields as the format counts them: with 32-bit indices, and each device's chunks sorted.
-
-    A class's name stands for the start of an instance, as it does in `_pieces`.
-    """
-    matrix = jax.device_get(matrix)
-    rows = np.reshape(matrix.by_column.rows, (devices, -1))
-    order = np.lexsort((rows.ravel(), np.arange(devices).repeat(rows.shape[1])))
-    by_column, flip = jax.tree.map(lambda a: a[order], (matrix.by_column, matrix.flip))
-    sides = (("Chunks", c.rows, c.columns.astype(np.int32), c.counts) for c in (matrix.by_row, by_column))
-    return matrix.values, *itertools.chain(*sides), flip, matrix.shape
-
-
-def surroundings(fit: Any) -> str:
+def surroundings(fit: object) -> str:
     """A fingerprint of what a user's function reaches by name: data, and their other functions."""
-    found: list[Any] = []
+    found: list[object] = []
     seen: set[int] = set()
 
     def reach(value: Any, names: set[str]) -> None:
@@ -119,11 +112,11 @@ def surroundings(fit: Any) -> str:
     return fingerprint(found)
 
 
-def _names_in(code: Any) -> set[str]:
+def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if inspect.iscode(inner)))
 
 
-def _is_users(module: Any) -> bool:
+def _is_users(module: ModuleType | None) -> bool:
     """Whether it is neither installed nor part of Python or jnmf."""
     name, file = getattr(module, "__name__", "__main__"), Path(getattr(module, "__file__", None) or "")
     return name.split(".")[0] not in (*sys.stdlib_module_names, "jnmf") and "site-packages" not in file.parts

@@ -3,15 +3,19 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
-from ..data import Placer, as_source, as_stored, bucket, read_rows
+from ..data import Placer, Stored, as_source, as_stored, bucket, put, read_rows
 from ..fit import Online
+from ..inputs import HostMatrix
+from ..numerics import AnyArray, Count, Factor
 from ..objectives import Objective, Shapes, Summary
+from ..programs import program
 from ..solvers import ROUND
 
 # Half-steps on the W of a batch.
-LIMIT = 4 * ROUND
+LIMIT = np.int32(4 * ROUND)
 # The weight of past rows falls as this power of their share, since their W came from an older H.
 FORGETTING = 4
 
@@ -33,7 +37,7 @@ class Learnt(NamedTuple):
 
 
 def learn(
-    X: Any, H: np.ndarray, learnt: Learnt, objective: Objective, normalize: Any
+    X: HostMatrix, H: Any, learnt: Learnt, objective: Objective, normalize: str | None
 ) -> tuple[np.ndarray, Learnt]:
     """`H` after the batch `X`. The objective counts over all the rows so far."""
     count, (rank, features) = X.shape[0], H.shape
@@ -42,8 +46,8 @@ def learn(
     block = place_block(read_rows(as_source(X), 0, count), bucket(count, bits=3, least=8))
     if past is None:  # one pure row of each component stands in for the rows of the fit
         assert learnt.sizes is not None
-        H, W = online.opening(H, True), np.diag(learnt.sizes).astype(H.dtype)
-        past = online.summarise(as_stored(W @ np.asarray(H)), W, H)
+        H, W = online.opening(H, True), put(np.diag(learnt.sizes).astype(H.dtype))
+        past = online.summarise(as_stored(np.asarray(W) @ np.asarray(H)), W, H)
     rows = learnt.rows + count
     kept = (learnt.rows / rows) ** FORGETTING
     shares = np.array([kept * rows / learnt.rows, (1 - kept) * rows / count], H.dtype)
@@ -51,8 +55,10 @@ def learn(
     return np.array(H), Learnt(rows, None, summary, place_block)
 
 
-@jax.jit
-def _absorb(online: Online, X: Any, count: Any, H: Any, past: Summary, shares: Any) -> tuple[Any, Summary]:
-    _, tally = online.visit(X, count, np.zeros((len(H), X.shape[0]), H.dtype), H, LIMIT)
+@program
+def _absorb(
+    online: Online, X: Stored, count: Count, H: Factor, past: Summary, shares: AnyArray
+) -> tuple[Factor, Summary]:
+    _, tally = online.visit(X, count, jnp.zeros((len(H), X.shape[0]), H.dtype), H, LIMIT)
     H, _, summary = online.improve(past.plus(tally.summary, *shares), H)
     return H, summary

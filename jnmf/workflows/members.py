@@ -3,24 +3,39 @@
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jax.extend.core import jaxpr_as_fun
+from jaxtyping import PyTree
 
-from ..data import SparseMatrix, Stored, as_sharded, check_entries, name_unobserved, readable, split_of
-from ..fit import Fit, Job, has_traps, objective_for
+from ..data import (
+    SparseMatrix,
+    Stored,
+    Weights,
+    as_sharded,
+    check_entries,
+    fits_per_device,
+    name_unobserved,
+    readable,
+    split_of,
+)
+from ..fit import Fit, Job, Status, factorize, has_traps, objective_for, read_job, shared_start
 from ..inputs import Table, listed
-from ..objectives import Objective, Shapes
+from ..numerics import ROUNDING
+from ..objectives import Objective, Shapes, Term, acting
 from ..programs import alike
-from . import batches
-from .batches import batch_size, even_size, member, plain, run_jobs, to_host
+from .batches import batch_size, even_size, filled, member, plain, run_jobs, spread, to_host
+from .checkpoints import Checkpoint
 
 # Lower ranks share the program of a higher one while they fill this much of it, or it is small.
 LEAST_FILL, SMALL_RANK = 1 / 3, 16
+# Keyword arguments, or the values of one point of a grid, by name.
+Options = dict[str, Any]
 OPTIONS = {"solver", "normalize", "fixed", "tol", "max_steps", "allow_negative"}
 
 
@@ -40,13 +55,14 @@ class Design:
 
     X: Stored
     table: Table
-    points: list[dict[str, Any]]
-    key: Any
+    members: list[Member]
+    points: list[Options]
+    key: Array
     first_init: str | None
-    options: dict[str, Any]
+    options: Options
     memory: float
 
-    def start(self, start: int) -> tuple[Any, Any]:
+    def start(self, start: int) -> tuple[str, Array]:
         """The `init` and `key` of a start."""
         return (self.first_init or "auto") if start == 0 else "random", _fold(self.key, start)
 
@@ -58,7 +74,7 @@ class Design:
 
         return set(filter(real, self.points[0]))
 
-    def split(self, point: int) -> tuple[dict[str, float], dict[str, Any]]:
+    def split(self, point: int) -> tuple[dict[str, float], Options]:
         """A point's values on axes of real numbers, which can be traced, and its other values."""
         values = self.points[point]
         floats = {name: float(value) for name, value in values.items() if name in self._real_axes}
@@ -74,30 +90,32 @@ class Design:
 _fold = jax.jit(jax.random.fold_in)
 
 # The data and weights that one start is fitted to, from those that were given.
-Vary = Callable[[int, Stored, Any], tuple[Stored, Any]]
+Vary = Callable[[int, Stored, Weights | None], tuple[Stored, Weights | None]]
 
 
-def objectives_by_rank(make: Any, design: Design, members: list[Member]) -> dict[int, list[Objective]]:
+def objectives_by_rank(
+    make: Callable[..., Objective] | Objective | Term, design: Design
+) -> dict[int, list[Objective]]:
     """`make` is an objective, or builds one from a point of the grid."""
-    if isinstance(make, Objective) and design.points != [{}]:
+    if isinstance(make, Objective | Term) and design.points != [{}]:
         raise ValueError("With a grid, pass a function that builds the objective from its values.")
-    build = (lambda: make) if isinstance(make, Objective) else make
+    build = (lambda: make) if isinstance(make, Objective | Term) else make
     by_rank: dict[int, list[Objective]] = {}
     built: list[Objective] = []
-    for rank in dict.fromkeys(m.rank for m in members):
+    for rank in dict.fromkeys(m.rank for m in design.members):
         if not built or any(objective.has_functions for objective in built):
             built = _build(build, design, Shapes.read(design.X, rank))
         by_rank[rank] = built
     return by_rank
 
 
-def _build(make: Callable[..., Objective], design: Design, shapes: Shapes) -> list[Objective]:
+def _build(make: Callable[..., Objective | Term], design: Design, shapes: Shapes) -> list[Objective]:
     """One objective per point. Arrays that equal the first one's become the very same object."""
     objectives: list[Objective] = []
-    programs: dict[Any, Any] = {}
+    programs: dict[Hashable, PyTree] = {}
     for i, point in enumerate(design.points):
         objective = make(**point)
-        if not isinstance(objective, Objective):
+        if not isinstance(objective, Objective | Term):
             raise ValueError(f"make_objective must return an objective, but gave {objective!r}.")
         objective = objective_for(design.table, objective)
         floats, rest = design.split(i)
@@ -119,8 +137,12 @@ def _build(make: Callable[..., Objective], design: Design, shapes: Shapes) -> li
 
 
 def _traced(
-    make: Any, floats: dict[str, float], rest: dict[str, Any], shapes: Shapes, programs: dict[Any, Any]
-) -> Any:
+    make: Callable[..., Objective],
+    floats: dict[str, float],
+    rest: Options,
+    shapes: Shapes,
+    programs: dict[Hashable, PyTree],
+) -> Objective | None:
     """A function that closes over a number is a new program for each value, unless that is traced."""
     label = tuple(map(id, rest.values()))
     if label not in programs:
@@ -131,9 +153,9 @@ def _traced(
             programs[label] = None
     if programs[label] is None:
         return None
-    program, like = programs[label]
-    leaves = jaxpr_as_fun(program)(*jax.tree.leaves(floats))
-    return jax.tree.unflatten(jax.tree.structure(like), map(readable, leaves))
+    traced, example = programs[label]
+    leaves = jaxpr_as_fun(traced)(*jax.tree.leaves(floats))
+    return jax.tree.unflatten(jax.tree.structure(example), map(readable, leaves))
 
 
 def padded_ranks(ranks: set[int], possible: bool) -> dict[int, int]:
@@ -146,58 +168,94 @@ def padded_ranks(ranks: set[int], possible: bool) -> dict[int, int]:
     return padded
 
 
-def run_objectives(
-    design: Design,
-    members: list[Member],
-    todo: set[int],
-    by_rank: dict[int, list[Objective]],
-    vary: Vary | None,
-) -> Iterator[tuple[int, Fit]]:
-    options, objectives = design.options, by_rank[members[0].rank]
-    if unknown := sorted(set(options) - OPTIONS):
-        raise TypeError(
-            f"There is no argument {unknown[0]!r} here. Each fit takes {listed(sorted(OPTIONS), 9)}."
-        )
-    possible = "fixed" not in options and all(objective.ignores_dead_components for objective in objectives)
-    possible &= getattr(options.get("solver"), "ignores_dead_components", True)
-    padded = padded_ranks({m.rank for m in members}, possible)
-    shared = vary is None and all(o.loss.weights is None for o in objectives)
-    extra = 0 if shared else 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
-    for weights in {id(w): w for w in (o.loss.weights for o in objectives)}.values():
-        placed = weights and weights.beside(split_of(design.X))
-        check_entries(as_sharded(design.X), placed, options.get("allow_negative", False))
-        name_unobserved(as_sharded(design.X), placed, design.table.names)
+@dataclass(frozen=True)
+class OfObjectives:
+    """The members of a sweep over objectives, of which there is one `by_rank` and point."""
 
-    def jobs(group: list[Member], top: int) -> Iterator[tuple[int, Job]]:
-        # Members are taken in an order in which the last data and start can often be used again.
-        varied: dict[Any, Any] = {}
-        pairs: dict[Any, Any] = {}
+    design: Design
+    by_rank: dict[int, list[Objective]]
+    vary: Vary | None
+
+    def posed(self, m: Member) -> tuple[Stored, Objective]:
+        """The data and the objective of a member."""
+        X, objective = self.design.X, self.by_rank[m.rank][m.point]
+        if self.vary is None:
+            return X, objective
+        X, weights = self.vary(m.start, X, objective.loss.weights)
+        return X, objective.with_weights(weights)
+
+    def confirm(self, checkpoint: Checkpoint, fits: dict[int, Fit]) -> None:
+        """A fit of this problem, when it is measured again, stays as it is and has the stored value."""
+        for index, stored in fits.items() if checkpoint.needs_proof else ():
+            if stored.status is Status.INVALID_INPUT:  # it has no factors
+                continue
+            X, objective = self.posed(self.design.members[index])
+            options: Options = self.design.options | {"init": (stored.W, stored.H), "tol": 0, "max_steps": 0}
+            # Under format 1, missing cells had no term, and a penalty of strength zero let go of the scale.
+            idle = not all(acting([term]).all() for term in objective.penalties)
+            earlier = objective.with_loss(objective.loss.but(missing="ignore"))
+            readings = (objective, options), (earlier, ({"normalize": None} if idle else {}) | options)
+            again = (factorize(X, len(stored.H), read, **given) for read, given in readings)
+            tol = self.design.options.get("tol") or objective.loss.tol
+            checkpoint.require(any(_agree(stored, fit, ["H", "value"], 1e-3) for fit in again))
+            checkpoint.require(not stored.converged or bool(stored.kkt <= 1.001 * tol))
+
+    def run(self, todo: Collection[int]) -> Generator[tuple[int, Fit]]:
+        design, members = self.design, self.design.members
+        options, objectives = design.options, self.by_rank[members[0].rank]
+        if unknown := sorted(set(options) - OPTIONS):
+            raise TypeError(
+                f"There is no argument {unknown[0]!r} here. Each fit takes {listed(sorted(OPTIONS), 9)}."
+            )
+        possible = "fixed" not in options and all(
+            objective.ignores_dead_components for objective in objectives
+        )
+        possible &= getattr(options.get("solver"), "treats_rows_alone", True)
+        padded = padded_ranks({m.rank for m in members}, possible)
+        shared = self.vary is None and all(o.loss.weights is None for o in objectives)
+        extra = 0 if shared else 2 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
+        for weights in {id(w): w for w in (o.loss.weights for o in objectives)}.values():
+            placed = weights and weights.on_devices_of(split_of(design.X))
+            check_entries(as_sharded(design.X), placed, options.get("allow_negative", False))
+            name_unobserved(as_sharded(design.X), placed, design.X.shape, design.table.names)
+        for top in sorted(set(padded.values())):
+            group = [m for m in members if padded[m.rank] == top]
+            size = even_size(len(group), design.limit(top, extra))
+            for index, fit in run_jobs(self._jobs(group, top, todo), size):
+                rank = members[index].rank
+                yield index, replace(fit, W=fit.W[:, :rank].copy(), H=fit.H[:rank].copy())
+
+    def _jobs(self, group: list[Member], top: int, todo: Collection[int]) -> Iterator[tuple[int, Job]]:
+        """At rank `top`, in an order in which the last data and start can often be used again."""
+        design, last_start, pair = self.design, None, None
+        varied: dict[Hashable, tuple[Stored, Objective]] = {}
         masked = any(m.rank < top for m in group)
         masks = {m.rank: _mask(m.rank, top, design.X) for m in group if masked}
         for m in sorted((m for m in group if m.index in todo), key=lambda m: (m.start, m.rank)):
-            X, objective = design.X, by_rank[m.rank][m.point]
-            leaves = tuple(map(id, jax.tree.leaves(objective.loss.weights)))
-            if vary is not None:
-                if (m.start, leaves) not in varied:
-                    varied = {(m.start, leaves): vary(m.start, X, objective.loss.weights)}
-                X, weights = varied[m.start, leaves]
-                objective = objective.with_weights(weights)
-            init, key = design.start(m.start)
-            given: dict[str, Any] = options | ({"fixed": masks[m.rank]} if masked else {})
-            job = Job.of(X, top, objective, init=init, key=key, entries_checked=True, **given)
+            objective = self.by_rank[m.rank][m.point]
+            if (data := (m.start, *map(id, jax.tree.leaves(objective.loss.weights)))) not in varied:
+                varied = {data: self.posed(m)}
+            (X, posed), (init, key) = varied[data], design.start(m.start)
+            options: Options = design.options | ({"fixed": masks[m.rank]} if masked else {})
+            # In a batch, members share the very same `X`, which padding would copy.
+            options |= {"entries_checked": True, "may_pad": fits_per_device() is None}
+            job = read_job(X, top, objective.with_weights(posed.loss.weights), init=init, key=key, **options)
             # A start may be warmed up under the loss, whose numbers then matter too.
-            numbers = tuple(map(id, jax.tree.leaves(by_rank[m.rank][m.point].loss)))
-            loss = jax.tree.structure(objective.loss), numbers
-            label = m.start, m.rank, loss, job.plan, objective.simplex_sides, bool(has_traps(objective))
-            if label not in pairs:
-                pairs = {label: job.first_pair()}
-            yield m.index, job.starting_from(pairs[label])
+            loss = jax.tree.structure(objective.loss), *map(id, jax.tree.leaves(objective.loss))
+            start = m.start, m.rank, loss, job.X.shape, job.signature, bool(has_traps(objective))
+            if pair is None or start != last_start:
+                last_start, pair = start, shared_start(job)
+            yield m.index, replace(job, init=pair)
 
-    for top in sorted(set(padded.values())):
-        group = [m for m in members if padded[m.rank] == top]
-        for index, fit in run_jobs(jobs(group, top), even_size(len(group), design.limit(top, extra))):
-            rank = members[index].rank
-            yield index, replace(fit, W=fit.W[:, :rank].copy(), H=fit.H[:rank].copy())
+
+def _agree(stored: Fit, again: Fit, names: Iterable[str], share: float) -> bool:
+    both = ([np.nan_to_num(getattr(fit, name)) for fit in (stored, again)] for name in names)
+    # The value of an exact fit is all rounding.
+    floor = ROUNDING * np.finfo(stored.W.dtype).eps * abs(np.nan_to_num(stored.history.values[0]))
+    return all(
+        a.shape == b.shape and np.linalg.norm(b - a) <= share * np.linalg.norm(a) + floor * (a.ndim == 0)
+        for a, b in both
+    )
 
 
 def _mask(rank: int, top: int, X: Stored) -> np.ndarray:
@@ -206,43 +264,67 @@ def _mask(rank: int, top: int, X: Stored) -> np.ndarray:
     return mask
 
 
-def call_fit(design: Design, fit: Callable[..., Fit], m: Member, weights: Any, **given: Any) -> Fit:
-    """One member of a sweep over a user's function."""
-    init, key = design.start(m.start)
-    arguments = design.options | design.points[m.point] | ({} if weights is None else {"weights": weights})
-    if (m.start > 0 or design.first_init) and "init" in inspect.signature(fit).parameters:
-        arguments["init"] = init
-    arguments |= given
-    key = arguments.pop("key", key)
-    named = "key" in inspect.signature(fit).parameters
-    result = fit(design.X, m.rank, key=key, **arguments) if named else fit(design.X, m.rank, key, **arguments)
-    if not isinstance(result, Fit):
-        raise ValueError(f"fit must return a Fit, but gave {result!r}.")
-    return result
+@dataclass(frozen=True)
+class OfFunction:
+    """The members of a sweep over a user's function, which is given the `weights` of a hold-out."""
 
+    design: Design
+    fit: Callable[..., Fit]
+    weights: Weights | None
 
-def run_function(
-    design: Design, members: list[Member], todo: set[int], fit: Callable[..., Fit], weights: Any
-) -> Iterator[tuple[int, Fit]]:
-    def kind(m: Member) -> Any:
-        return (m.rank, m.start > 0, *map(id, design.split(m.point)[1].values()))
+    def call(self, m: Member, **given: PyTree) -> Fit:
+        design, parameters = self.design, inspect.signature(self.fit).parameters
+        init, key = design.start(m.start)
+        arguments = design.options | design.points[m.point]
+        arguments |= {} if self.weights is None else {"weights": self.weights}
+        if (m.start > 0 or design.first_init) and "init" in parameters:
+            arguments["init"] = init
+        arguments |= {"key": key} | given
+        result = self.fit(
+            design.X, m.rank, *([] if "key" in parameters else [arguments.pop("key")]), **arguments
+        )
+        if not isinstance(result, Fit):
+            raise ValueError(f"fit must return a Fit, but gave {result!r}.")
+        return result
 
-    # Such a function cannot be paused, so a batch lasts as long as its slowest member.
-    extra = 4 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
-    for _, same in itertools.groupby(sorted(members, key=kind), kind):
-        group = list(same)
-        size = even_size(len(group), design.limit(group[0].rank, extra))
-        waiting = [m for m in group if m.index in todo]
-        if size == 1 or not batches.vectorised():  # a user's function may not be safe on threads
-            yield from ((m.index, to_host(call_fit(design, fit, m, weights))) for m in waiting)
-            continue
-        for batch in (waiting[i : i + size] for i in range(0, len(waiting), size)):
-            full = batch + batch[-1:] * (batches.filled(size) - len(batch))
-            floats = jax.tree.map(lambda *v: np.array(v), *(design.split(m.point)[0] for m in full))
-            keys = jax.vmap(_fold, (None, 0))(design.key, np.array([m.start for m in full]))
+    def confirm(self, checkpoint: Checkpoint, fits: dict[int, Fit]) -> None:
+        """A function can depend on anything, so one fit is redone, or in doubt one of each setting."""
+        members = self.design.members
+        why = "fit now gives other results, so something that it uses has changed"
+        if not (checkpoint.same_version or checkpoint.needs_proof):  # it would not give the same fits
+            return checkpoint.require(checkpoint.same_surroundings, "something that fit uses has changed")
+        doubt = checkpoint.needs_proof or not checkpoint.same_surroundings
+        chosen = {(members[i].point, members[i].rank) if doubt else None: i for i in fits}
+        for index, again in self.run(set(chosen.values())):
+            stored = fits[index]
+            if checkpoint.needs_proof:  # an earlier version began at the same value, or ended at it
+                began = np.isclose(stored.history.values[0], again.history.values[0], rtol=1e-3, atol=0)
+                checkpoint.require(bool(began) or _agree(stored, again, ["value"], 1e-2), why)
+            else:
+                checkpoint.require(_agree(stored, again, ["W", "H", "value"], 1e-4), why)
 
-            def one(key: Any, floats: Any, m: Member = batch[0]) -> Fit:
-                return plain(call_fit(design, fit, m, weights, key=key, **floats))
+    def run(self, todo: Collection[int]) -> Generator[tuple[int, Fit]]:
+        design = self.design
 
-            fits = jax.device_get(jax.vmap(one)(*batches.spread((keys, floats))))
-            yield from ((m.index, to_host(member(fits, i))) for i, m in enumerate(batch))
+        def kind(m: Member) -> tuple[int, ...]:
+            return (m.rank, m.start > 0, *map(id, design.split(m.point)[1].values()))
+
+        # Such a function cannot be paused, so a batch lasts as long as its slowest member.
+        extra = 4 * sum(leaf.nbytes for leaf in jax.tree.leaves(design.X))
+        for _, same in itertools.groupby(sorted(design.members, key=kind), kind):
+            group = list(same)
+            size = even_size(len(group), design.limit(group[0].rank, extra))
+            waiting = [m for m in group if m.index in todo]
+            if size == 1 or fits_per_device() is None:  # a user's function may not be safe on threads
+                yield from ((m.index, to_host(self.call(m))) for m in waiting)
+                continue
+            for batch in (waiting[i : i + size] for i in range(0, len(waiting), size)):
+                full = batch + batch[-1:] * (filled(size) - len(batch))
+                floats = jax.tree.map(lambda *v: np.array(v), *(design.split(m.point)[0] for m in full))
+                keys = jax.vmap(_fold, (None, 0))(design.key, np.array([m.start for m in full]))
+
+                def one(key: Array, floats: dict[str, Array], m: Member = batch[0]) -> Fit:
+                    return plain(self.call(m, key=key, **floats))
+
+                fits = jax.device_get(jax.vmap(one)(*spread((keys, floats))))
+                yield from ((m.index, to_host(member(fits, i))) for i, m in enumerate(batch))

@@ -1,5 +1,6 @@
 """Choosing the rank."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -7,12 +8,11 @@ import numpy as np
 
 from ..data import Weights
 from ..fit import objective_for
-from ..inputs import whole_number
-from ..objectives import FROBENIUS, Objective
-from ..weights import heldout_error
+from ..inputs import KeyLike, MatrixLike, PathLike, whole_number
+from ..objectives import FROBENIUS, Objective, Term
+from ..weights import comparable_error, heldout_error
 from ..weights import holdout as split
-from ..weights.holdouts import comparable_error
-from .members import objectives_by_rank, run_objectives
+from .members import OfObjectives, objectives_by_rank
 from .stability import align, feature_scales
 from .sweeps import collect, failed, plan
 
@@ -28,7 +28,7 @@ class RankSelection:
     """The result of `select_rank`: the recommended `rank`, and the `table()` that it comes from."""
 
     rank: int
-    _columns: dict[str, Any]
+    _columns: Mapping[str, object]
 
     def table(self) -> "pd.DataFrame":
         """Per rank: the median held-out error, the standard error of its gap to the lowest one, the
@@ -42,15 +42,15 @@ class RankSelection:
 
 
 def select_rank(
-    X: Any,
-    ranks: Any,
-    objective: Objective = FROBENIUS,
+    X: MatrixLike,
+    ranks: int | Sequence[int],
+    objective: Objective | Term = FROBENIUS,
     *,
     restarts: int = 5,
     holdout: float = 0.1,
-    key: Any = None,
+    key: KeyLike = None,
     memory: float | None = None,
-    checkpoint: Any = None,
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> RankSelection:
@@ -61,18 +61,16 @@ def select_rank(
     arguments are those of `sweep`.
     """
     restarts = whole_number(restarts, "restarts", 2)
-    design, members = plan(X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options)
+    design = plan(X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options)
 
-    objectives = objectives_by_rank(objective, design, members)
+    members, objectives = design.members, objectives_by_rank(objective, design)
     objective = objective_for(design.table, objective)
 
     def parts(start: int) -> tuple[Weights, Weights]:
         return split(design.X, holdout, design.start(restarts + start)[1], objective.loss.weights)
 
-    def run(todo: set[int]) -> Any:
-        return run_objectives(design, members, todo, objectives, lambda start, X, _: (X, parts(start)[0]))
-
-    fits = collect(design, members, run, checkpoint, progress, ("rank", holdout, objectives))
+    source = OfObjectives(design, objectives, lambda start, X, _: (X, parts(start)[0]))
+    fits = collect(source, checkpoint, progress, ("rank", holdout, objectives))
     by_rank = [fits[i : i + restarts] for i in range(0, len(fits), restarts)]
     errors = np.full((len(by_rank), restarts), np.inf)
     for start in range(restarts):

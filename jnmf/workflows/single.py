@@ -5,13 +5,11 @@ from typing import Any
 import numpy as np
 
 from ..data import as_matrix
-from ..fit import Fit, Job, factorize, objective_for, transform, with_features
-from ..inputs import Table
-from ..objectives import Objective
+from ..fit import Fit, State, factorize, objective_for, read_job, run, transform, with_features
+from ..inputs import MatrixLike, Table
+from ..objectives import Objective, Term, as_objective
 from .batches import to_host
 from .sweeps import sweep
-
-REPORT_EVERY = 20
 
 
 def _converted(table: Table) -> Table:
@@ -19,7 +17,12 @@ def _converted(table: Table) -> Table:
 
 
 def fit_once(
-    X: Any, rank: int, objective: Objective, restarts: int = 1, progress: bool | None = False, **options: Any
+    X: MatrixLike,
+    rank: int,
+    objective: Objective | Term,
+    restarts: int = 1,
+    progress: bool | None = False,
+    **options: Any,
 ) -> Fit:
     """The best of `restarts` fits, as NumPy arrays. `progress=None` shows a bar on a terminal."""
     X = _converted(Table.of(X))
@@ -31,25 +34,24 @@ def fit_once(
         return to_host(factorize(X, rank, objective, **options))
     from tqdm import tqdm
 
-    job = Job.of(X, rank, objective, **options).begun()
-    with tqdm(unit=" steps", disable=None if progress is None else False) as bar:
-        while True:
-            job = job.pausing(REPORT_EVERY)
-            fit = job.run()
-            bar.set_postfix_str(
-                f"objective {fit.value:.6g}, kkt {fit.kkt:.1e} of {job.controls.tol:.1e}", False
+    job = read_job(X, rank, objective, **options)
+    with tqdm(unit=" steps", disable=None if progress is None else False) as progress_bar:
+
+        def show(state: State) -> None:
+            score = state.best.score
+            progress_bar.set_postfix_str(
+                f"objective {score.value:.6g}, kkt {score.kkt:.1e} of {job.rule.tol:.1e}", False
             )
-            bar.update(int(fit.steps) - bar.n)
-            if not job.is_paused(fit):
-                return to_host(fit)
-            job = job.continuing(fit)
+            progress_bar.update(int(state.steps) - progress_bar.n)
+
+        return to_host(run(job, show))
 
 
 def transform_once(
-    X: Any, H: Any, objective: Objective, same_rows: bool = False, **options: Any
+    X: MatrixLike, H: MatrixLike, objective: Objective, same_rows: bool = False, **options: Any
 ) -> np.ndarray:
     components = Table.of(H)
-    X, objective = with_features(Table.of(X), objective, components.features)
+    X, objective = with_features(Table.of(X), as_objective(objective), components.features)
     X = _converted(X)
     if components.X.shape[1] != X.X.shape[1]:
         raise ValueError(f"The model has {components.X.shape[1]} features, but the data has {X.X.shape[1]}.")

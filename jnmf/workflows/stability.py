@@ -1,17 +1,18 @@
 """What many runs agree on: consensus components."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax import Array
 
 from ..data import (
     Stored,
     Weights,
     as_sharded,
-    over_devices,
+    on_devices,
     put,
     require_memory,
     split_of,
@@ -19,9 +20,10 @@ from ..data import (
     with_values,
 )
 from ..fit import Fit, factorize, objective_for
-from ..inputs import whole_number
-from ..objectives import FROBENIUS, KullbackLeibler, Objective, Problem, Shapes
-from .members import Vary, objectives_by_rank, run_objectives
+from ..inputs import KeyLike, MatrixLike, PathLike, whole_number
+from ..objectives import FROBENIUS, KullbackLeibler, Objective, Problem, Shapes, Term
+from ..programs import program
+from .members import OfObjectives, Options, Vary, objectives_by_rank
 from .sweeps import collect, failed, plan
 
 # A run is dropped if its distance from the consensus is this many robust deviations above the
@@ -55,30 +57,25 @@ def _unit(H: np.ndarray) -> np.ndarray:
     return H / np.where(lengths > 0, lengths, 1)
 
 
-def feature_scales(X: Stored, objective: Objective, H: Any) -> np.ndarray:
+def feature_scales(X: Stored, objective: Objective, H: Array) -> np.ndarray:
     """How much each feature counts in the loss, which is the metric in which components are compared."""
-    X, loss = as_sharded(X), Objective((replace(objective.loss, shrinks=False),))
-    return np.asarray(_feature_scales(X, loss.fitted_to(Shapes.read(X, len(H))), H))
+    X, loss = as_sharded(X), Objective((objective.loss.but(missing="ignore"),))
+    return np.asarray(on_devices(X, _feature_scales)(X, loss.fitted_to(Shapes.read(X, len(H))), H))
 
 
-@jax.jit
-def _feature_scales(X: Stored, loss: Objective, H: Any) -> Any:
-    def scales(X: Stored, loss: Objective, H: Any) -> tuple[None, Any]:
-        return None, Problem.of(X, loss, (None, None), None).feature_scales(H)
-
-    return over_devices(X, scales, X, loss, H)[1]
+@program
+def _feature_scales(X: Stored, loss: Objective, H: Array) -> Array:
+    return Problem.of(X, loss).feature_scales(H)
 
 
-def align(fits: list[Fit], scales: Any = 1) -> Alignment:
+def align(fits: list[Fit], scales: np.ndarray | int = 1) -> Alignment:
     from scipy.optimize import linear_sum_assignment
 
     runs = _unit(np.stack([fit.H * scales for fit in fits]))
     centre, order = runs[np.argmin([fit.value for fit in fits])], np.empty(0, int)
     for _ in range(10):
-        previous, order = (
-            order,
-            np.array([linear_sum_assignment(centre @ H.T, maximize=True)[1] for H in runs]),
-        )
+        previous = order
+        order = np.array([linear_sum_assignment(centre @ H.T, maximize=True)[1] for H in runs])
         matched = np.take_along_axis(runs, order[..., None], axis=1)
         if np.array_equal(order, previous):
             break
@@ -107,14 +104,14 @@ class Consensus:
     kept: np.ndarray
 
     @property
-    def W(self) -> Any:
+    def W(self) -> Array:
         return self.fit.W
 
     @property
-    def H(self) -> Any:
+    def H(self) -> Array:
         return self.fit.H
 
-    def coclustering(self, samples: Any = slice(None)) -> np.ndarray:
+    def coclustering(self, samples: slice | np.ndarray = slice(None)) -> np.ndarray:
         """For each two of the `samples`, the share of runs in which one component leads in both."""
         count = len(self.runs[0].W[samples])
         require_memory(12.0 * count**2, f"Co-clustering {count:,} samples")
@@ -152,15 +149,15 @@ class Consensus:
 
 
 def consensus(
-    X: Any,
+    X: MatrixLike,
     rank: int,
-    objective: Objective = FROBENIUS,
+    objective: Objective | Term = FROBENIUS,
     *,
     restarts: int = 50,
     resample: str | None = None,
-    key: Any = None,
+    key: KeyLike = None,
     memory: float | None = None,
-    checkpoint: Any = None,
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Consensus:
@@ -171,20 +168,13 @@ def consensus(
     the first start.
     """
     rank, restarts = whole_number(rank, "rank", 1), whole_number(restarts, "restarts", 2)
-    design, members = plan(X, [rank], None, restarts, key, memory, {"init": "random"} | options)
+    design = plan(X, [rank], None, restarts, key, memory, {"init": "random"} | options)
     # With nothing fixed, but as a mask, the runs share their program with the last fit.
     design.options.setdefault("fixed", np.empty((0, design.X.shape[1])))
-    by_rank = objectives_by_rank(objective, design, members)
+    by_rank = objectives_by_rank(objective, design)
     objective = objective_for(design.table, objective)
     vary = _resampling(resample, objective, design.key)
-    fits = collect(
-        design,
-        members,
-        lambda todo: run_objectives(design, members, todo, by_rank, vary),
-        checkpoint,
-        progress,
-        (resample, by_rank),
-    )
+    fits = collect(OfObjectives(design, by_rank, vary), checkpoint, progress, (resample, by_rank))
     runs = [fit for fit in fits if not failed(fit)]
     if len(runs) < 2:
         raise ValueError(
@@ -206,7 +196,7 @@ def consensus(
         known_W, known_H = known if isinstance(known, tuple) else (None, known)
         if known_H is not None:
             H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
-        last: dict[str, Any] = {
+        last: Options = {
             "fixed": (known_W, H),
             "init": (runs[central].W[:, aligned.order[central]], H),
         }
@@ -240,19 +230,18 @@ def _medians(
     return centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
 
 
-def _resampling(kind: str | None, objective: Objective, key: Any) -> Vary | None:
+def _resampling(kind: str | None, objective: Objective, key: Array) -> Vary | None:
     if kind not in (None, "rows", "counts"):
         raise ValueError(f'resample must be None, "rows" or "counts", not {kind!r}.')
     if kind == "counts" and not isinstance(objective.loss, KullbackLeibler):
         raise ValueError('resample="counts" models Poisson noise, so it needs the loss jnmf.kl().')
     seed = np.asarray(jax.random.key_data(key)).tolist()
 
-    def vary(start: int, X: Stored, weights: Weights | None) -> tuple[Stored, Any]:
+    def vary(start: int, X: Stored, weights: Weights | None) -> tuple[Stored, Weights | None]:
         rng = np.random.default_rng([*seed, start])
         if kind == "rows":
-            base, n = weights or Weights(), X.shape[0]
-            counts = rng.multinomial(n, np.full(n, 1 / n))[None].astype(X.dtype)
-            return X, replace(base, rows=put(counts if base.rows is None else counts * base.rows))
+            counts = rng.multinomial(X.shape[0], np.full(X.shape[0], 1 / X.shape[0]))
+            return X, (weights or Weights()).times(rows=counts.astype(X.dtype))
         means = np.asarray(values_of(X))
         drawn = put(
             rng.poisson(np.where((means > 0) & (means < np.inf), means, 0)).astype(X.dtype),

@@ -1,36 +1,35 @@
 """Factorizing data that is larger than memory."""
 
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
 from ..data import Blocks, Placer
-from ..fit import Fit, Online, check_objective, read_factor, start_in_order
-from ..inputs import Names, read_key, scalar, whole_number
+from ..fit import Fit, Init, Online, check_negative, read_factor, start_in_order
+from ..inputs import KeyLike, MatrixLike, Names, PathLike, read_key, scalar, whole_number
 from ..numerics import is_traced
-from ..objectives import FROBENIUS, Objective, Shapes
+from ..objectives import FROBENIUS, Objective, Shapes, Term, as_objective
 from .fingerprints import fingerprint
 from .passes import Passes, Place, Store
 from .sampling import ROWS_PER_COMPONENT, Sample
 
 
 def factorize_stream(
-    X: Any,
+    X: MatrixLike,
     rank: int,
-    objective: Objective = FROBENIUS,
+    objective: Objective | Term = FROBENIUS,
     *,
     block_rows: int | None = None,
-    init: Any = "auto",
-    key: Any = None,
+    init: Init | MatrixLike = "auto",
+    key: KeyLike = None,
     normalize: str | None = "auto",
-    fixed: Any = None,
-    tol: Any = None,
+    fixed: MatrixLike = None,
+    tol: float | None = None,
     max_passes: int = 2_000,
     start_steps: int | None = None,
     allow_negative: bool = False,
-    checkpoint: Any = None,
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> Fit:
     """Factorize `X` a block of rows at a time. Memory holds a few blocks and the factors.
@@ -40,7 +39,7 @@ def factorize_stream(
     `tol=0` only improves it. The result's `steps` counts the others.
 
     Args:
-        X: Anything with a `shape` whose rows can be sliced, such as a memory map, an HDF5 dataset or
+        X: MatrixLikething with a `shape` whose rows can be sliced, such as a memory map, an HDF5 dataset or
             a backed AnnData. Or an iterable of dense or sparse blocks of any size, or a function
             that returns one, which gives the same rows in the same order each time.
         objective: A built-in loss without weights, with `l1`, `l2` or `overlap` on `W` and any
@@ -60,7 +59,8 @@ def factorize_stream(
     if is_traced((objective, init, fixed, tol)) or isinstance(X, jax.core.Tracer):
         raise ValueError("factorize_stream reads its data as it goes, so it cannot be traced. Use factorize.")
     rank, max_passes = whole_number(rank, "rank", 1), whole_number(max_passes, "max_passes", 0)
-    check_objective(objective, allow_negative)
+    objective = as_objective(objective)
+    check_negative(objective, allow_negative)
     blocks = Blocks(X, None if block_rows is None else whole_number(block_rows, "block_rows", 1))
     names = Names(None, blocks.feature_names)
     objective = objective.in_order(names)
@@ -71,13 +71,14 @@ def factorize_stream(
     place_block = Placer(blocks.dtype, allow_negative)
     init = init.H if isinstance(init, Fit) else init[-1] if isinstance(init, tuple) and init else init
 
-    store = None
+    store, needs_proof = None, False
     if checkpoint is not None:
         start = init, jax.random.key_data(read_key(key)), start_steps
-        identity = fingerprint(sample, blocks.rows, blocks.size, rank, online, start)
+        identity = fingerprint(blocks.rows, blocks.size, rank, online.objective, fixed, normalize, start)
         store = Store(Path(checkpoint, "stream.npz"), identity, blocks.digest)
     if store is not None and (saved := store.load()) is not None:
-        place, W = saved
+        place, W, needs_proof = saved
+        store.require((W.shape, place.H.shape) == ((blocks.rows, rank), (rank, blocks.features)))
     else:
         W = np.zeros((blocks.rows, rank), blocks.dtype)
         if isinstance(init, str):
@@ -97,5 +98,10 @@ def factorize_stream(
             H = read_factor(init, "init", (rank, blocks.features), blocks.dtype)
         place = Place.opening(online.opening(H, isinstance(init, str)), last=max_passes == 0)
     del sample
-    with tqdm(unit=" rows", unit_scale=True, disable=None if progress is None else not progress) as bar:
-        return Passes(blocks, place_block, online, W, store, bar).run(place, tol, max_passes)
+    with tqdm(
+        unit=" rows", unit_scale=True, disable=None if progress is None else not progress
+    ) as progress_bar:
+        passes = Passes(blocks, place_block, online, W, store, progress_bar)
+        if store is not None and needs_proof:
+            store.require(passes.reproduces(place))
+        return passes.run(place, tol, max_passes)

@@ -1,24 +1,26 @@
 """Many fits in one call: a grid of hyperparameters, several ranks and several starts."""
 
+import contextlib
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 
-from ..data import Stored, as_matrix, as_stored, as_weights, memory_limit, require_memory
+from ..data import Stored, Weights, as_matrix, as_source, as_stored, as_weights, memory_limit, require_memory
 from ..fit import Fit, Status, factorize, start_in_order
-from ..inputs import Table, read_key, whole_number
+from ..inputs import KeyLike, MatrixLike, PathLike, Table, read_key, whole_number
+from ..numerics import Real
 from ..objectives import FROBENIUS, Objective, frobenius
+from ..weights import comparable_error
 from ..weights import holdout as split
-from ..weights.holdouts import comparable_error
 from .checkpoints import Checkpoint
 from .fingerprints import fingerprint, surroundings
-from .members import Design, Member, Vary, call_fit, objectives_by_rank, run_function, run_objectives
+from .members import Design, Member, OfFunction, OfObjectives, Options, objectives_by_rank
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -38,7 +40,6 @@ class Sweep:
 
     fits: list[Fit]
     _design: Design
-    _members: list[Member]
     _heldout: list[float] | None
     _scores: list[float] | None
     _refit: Callable[[Member, Fit], Fit]
@@ -48,9 +49,12 @@ class Sweep:
         import pandas as pd
 
         table = pd.DataFrame(
-            [self._design.points[m.point] for m in self._members], index=range(len(self.fits))
+            [self._design.points[m.point] for m in self._design.members], index=range(len(self.fits))
         )
-        table["rank"], table["start"] = ([m.rank for m in self._members], [m.start for m in self._members])
+        table["rank"], table["start"] = (
+            [m.rank for m in self._design.members],
+            [m.start for m in self._design.members],
+        )
         table["objective"], table["loss"] = (
             [float(f.value) for f in self.fits],
             [float(f.loss) for f in self.fits],
@@ -67,7 +71,7 @@ class Sweep:
     def best_starts(self) -> list[int]:
         """For each setting with a fit that did not fail, the row with the lowest objective."""
         settings: dict[tuple[int, int], list[int]] = {}
-        for m in self._members:
+        for m in self._design.members:
             if not failed(self.fits[m.index]):
                 settings.setdefault((m.point, m.rank), []).append(m.index)
         return [min(rows, key=lambda i: self.fits[i].value) for rows in settings.values()]
@@ -76,7 +80,7 @@ class Sweep:
     def best_index(self) -> int:
         """The row of the table that `best` comes from."""
         rows = self.best_starts()
-        if len({(m.point, m.rank) for m in self._members}) > 1:
+        if len({(m.point, m.rank) for m in self._design.members}) > 1:
             if self._scores is None and self._heldout is None:
                 raise ValueError(
                     "Objectives at different ranks or strengths cannot be compared. Pass sweep "
@@ -89,32 +93,32 @@ class Sweep:
         return rows[0]
 
     @property
-    def best_params(self) -> dict[str, Any]:
-        best = self._members[self.best_index]
+    def best_params(self) -> Options:
+        best = self._design.members[self.best_index]
         return self._design.points[best.point] | {"rank": best.rank}
 
     @functools.cached_property
     def best(self) -> Fit:
         """The best start of the best setting, fitted to all the data."""
-        return self._refit(self._members[self.best_index], self.fits[self.best_index])
+        return self._refit(self._design.members[self.best_index], self.fits[self.best_index])
 
     def __repr__(self) -> str:
         return f"Sweep({len(self.fits)} fits, {sum(map(failed, self.fits))} failed)"
 
 
 def sweep(
-    X: Any,
-    ranks: Any,
+    X: MatrixLike,
+    ranks: int | Iterable[int],
     make_objective: Callable[..., Objective] | Objective = frobenius,
-    grid: dict[str, Any] | None = None,
+    grid: Options | None = None,
     *,
     restarts: int = 1,
     holdout: float | None = None,
-    score: Callable[[Fit], Any] | None = None,
+    score: Callable[[Fit], Real] | None = None,
     fit: Callable[..., Fit] | None = None,
-    key: Any = None,
+    key: KeyLike = None,
     memory: float | None = None,
-    checkpoint: Any = None,
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
@@ -134,10 +138,10 @@ def sweep(
         progress: Whether to show a bar. The default is to do so on a terminal.
         options: Passed on to `factorize`, or to `fit`.
     """
-    design, members = plan(X, ranks, grid, restarts, key, memory, options, densify=fit is None)
-    X, options = design.X, design.options
+    design = plan(X, ranks, grid, restarts, key, memory, options, densify=fit is None)
+    X, options, members = design.X, design.options, design.members
     if fit is None:
-        by_rank = objectives_by_rank(make_objective, design, members)
+        by_rank = objectives_by_rank(make_objective, design)
         objectives = by_rank[members[0].rank]
         given = objectives[0].loss.weights
     else:
@@ -152,50 +156,46 @@ def sweep(
         # All fits are scored alike: with the loss and the weights of the first.
         train, test = split(X, holdout, design.key, given)
 
-    def hide(start: int, X: Stored, weights: Any) -> tuple[Stored, Any]:
-        return X, split(X, holdout, design.key, weights)[0]  # type: ignore[arg-type]
-
-    def run(todo: set[int]) -> Iterator[tuple[int, Fit]]:
-        if fit is not None:
-            return run_function(design, members, todo, fit, train)
-        shared = all(o.loss.weights is None for o in objectives)
-        vary: Vary | None = (
-            None if holdout is None else (lambda start, X, weights: (X, train)) if shared else hide
-        )
-        return run_objectives(design, members, todo, by_rank, vary)
+    def hide(start: int, X: Stored, weights: Weights | None) -> tuple[Stored, Weights | None]:
+        return X, train if weights is given else split(X, holdout, design.key, weights)[0]  # type: ignore[arg-type]
 
     def refit(m: Member, found: Fit) -> Fit:
         if fit is not None:
-            return call_fit(design, fit, m, None)
+            return OfFunction(design, fit, None).call(m)
         return (
             found
             if holdout is None
             else factorize(X, m.rank, by_rank[m.rank][m.point], init=found, **options)
         )
 
-    fits = collect(design, members, run, checkpoint, progress, (holdout, fit or objectives), fit)
+    source = (
+        OfObjectives(design, by_rank, None if holdout is None else hide)
+        if fit is None
+        else OfFunction(design, fit, train)
+    )
+    fits = collect(source, checkpoint, progress, (holdout, fit or objectives))
     if fit is not None:
         _check_restarts(members, fits)
 
-    def each(measure: Callable[[Fit], Any]) -> list[float]:
+    def each(measure: Callable[[Fit], Real]) -> list[float]:
         return [
             np.nan if f.status in (Status.DIVERGED, Status.INVALID_INPUT) else float(measure(f)) for f in fits
         ]
 
     errors = None if holdout is None else each(lambda f: comparable_error(X, f, test, objectives[0]))
-    return Sweep(fits, design, members, errors, score and each(score), refit)
+    return Sweep(fits, design, errors, score and each(score), refit)
 
 
 def plan(
-    X: Any,
-    ranks: Any,
-    grid: dict[str, Any] | None,
+    X: MatrixLike,
+    ranks: int | Iterable[int],
+    grid: Options | None,
     restarts: int,
-    key: Any,
+    key: KeyLike,
     memory: float | None,
-    options: dict[str, Any],
+    options: Options,
     densify: bool = True,
-) -> tuple[Design, list[Member]]:
+) -> Design:
     ranks = list(
         dict.fromkeys(
             whole_number(rank, "Each rank", 1) for rank in (ranks if np.iterable(ranks) else [ranks])
@@ -220,11 +220,11 @@ def plan(
     if not isinstance(first_init, str | None):
         raise ValueError('Among many fits, init names the first start, such as "auto" or "random".')
     budget = MEMORY_SHARE * memory_limit() if memory is None else memory
-    design = Design(as_stored(X, densify), table, points, read_key(key), first_init, options, budget)
-    return design, [Member(index, *place) for index, place in enumerate(places)]
+    members = [Member(index, *place) for index, place in enumerate(places)]
+    return Design(as_stored(X, densify), table, members, points, read_key(key), first_init, options, budget)
 
 
-def _axis(name: str, values: Any) -> list[Any]:
+def _axis(name: str, values: MatrixLike) -> list[object]:
     if name in COLUMNS:
         raise ValueError(
             f'The grid cannot have a parameter "{name}", which is a column of the table. Rename it.'
@@ -238,41 +238,44 @@ def _axis(name: str, values: Any) -> list[Any]:
 
 
 def collect(
-    design: Design,
-    members: list[Member],
-    run: Callable[[set[int]], Iterator[tuple[int, Fit]]],
-    checkpoint: Any,
-    progress: bool | None,
-    identity: Any,
-    function: Any = None,
+    source: OfObjectives | OfFunction, checkpoint: PathLike | None, progress: bool | None, arguments: object
 ) -> list[Fit]:
-    """Every member's fit: from the checkpoint if it is there, and otherwise from `run`.
+    """Every member's fit: from the checkpoint if it is there, and otherwise from the `source`.
 
-    `function` is the user's, if `run` calls one.
+    `arguments` are those of the call that its design does not hold.
     """
     from tqdm import tqdm
 
-    fits, folder = {}, None
+    design, fits, folder = source.design, {}, None
     if checkpoint is not None:
-        places = [(m.point, m.rank, m.start) for m in members]
-        common = design.X, design.points, jax.random.key_data(design.key), design.first_init, design.options
+        X = as_source(as_matrix(design.table, "X", sharded=True)).astype(design.X.dtype, copy=False)
+        grid = design.points, [(m.point, m.rank, m.start) for m in design.members]
+        identity = fingerprint(
+            arguments, X, grid, jax.random.key_data(design.key), design.first_init, design.options
+        )
         folder = Checkpoint(
-            checkpoint, fingerprint(identity, places, common), function and surroundings(function)
+            checkpoint, identity, surroundings(source.fit) if isinstance(source, OfFunction) else None
         )
         fits = dict(folder.load())
-        for index, again in run(folder.in_doubt({i: places[i][:2] for i in fits})) if function else ():
-            folder.confirm(fits[index], again)
+        shapes = {m.index: ((X.shape[0], m.rank), (m.rank, X.shape[1])) for m in design.members}
+        folder.require(all(shapes.get(index) == (fit.W.shape, fit.H.shape) for index, fit in fits.items()))
+        source.confirm(folder, fits)
+        if folder.needs_proof:
+            folder.write_label()
     hidden = None if progress is None else not progress
-    with tqdm(total=len(members), initial=len(fits), unit="fit", disable=hidden) as bar:
-        for index, fit in run(set(range(len(members))) - set(fits)):
+    with (
+        tqdm(total=len(design.members), initial=len(fits), unit="fit", disable=hidden) as progress_bar,
+        contextlib.closing(source.run({m.index for m in design.members} - set(fits))) as results,
+    ):
+        for index, fit in results:
             fits[index] = fit
             if folder is not None:
                 folder.save(index, fit)
-            bar.update()
-    return [fits[m.index] for m in members]
+            progress_bar.update()
+    return [fits[m.index] for m in design.members]
 
 
-def _check_holdout(fit: Any) -> None:
+def _check_holdout(fit: Callable[..., Fit] | None) -> None:
     if fit is None:
         return
     parameters = inspect.signature(fit).parameters.values()

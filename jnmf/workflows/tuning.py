@@ -1,20 +1,26 @@
 """Learning an objective's hyperparameters by gradient descent on held-out error."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
-from ..data import as_matrix, prepare
+from ..data import Stored, Weights, as_matrix, prepare
 from ..fit import Fit, Implicit, factorize, objective_for, start_in_order
-from ..inputs import Table, UnobservedWarning, non_negative, whole_number
-from ..objectives import Objective
+from ..inputs import KeyLike, MatrixLike, Table, UnobservedWarning, non_negative, whole_number
+from ..numerics import AnyArray
+from ..objectives import Objective, Pair
+from ..weights import comparable_error
 from ..weights import holdout as split
-from ..weights.holdouts import comparable_error
+
+if TYPE_CHECKING:
+    import optax
 
 # Adam on logarithms: a step changes each value by up to about 30%.
 LEARNING_RATE = 0.25
@@ -31,15 +37,15 @@ class Tuned(NamedTuple):
 
 
 def tune(
-    X: Any,
+    X: MatrixLike,
     rank: int,
     make_objective: Callable[..., Objective],
-    params: dict[str, Any],
+    params: Mapping[str, ArrayLike],
     *,
     holdout: float = 0.1,
     steps: int = 40,
-    optimizer: Any = None,
-    key: Any = None,
+    optimizer: "optax.GradientTransformation | None" = None,
+    key: KeyLike = None,
     **options: Any,
 ) -> Tuned:
     """Minimise the held-out error of `factorize(X, rank, make_objective(**params))` over `params`.
@@ -67,10 +73,10 @@ def tune(
     for name in {"init", "fixed"} & set(options):
         options[name] = start_in_order(options[name], table.names, name)
 
-    def build(values: Any) -> Objective:
+    def build(values: Mapping[str, AnyArray]) -> Objective:
         return objective_for(table, make_objective(**values))
 
-    def weights(objective: Objective) -> Any:
+    def weights(objective: Objective) -> tuple[Weights, Weights]:
         return split(X, holdout, key, objective.loss.weights)
 
     first = build(start)
@@ -80,7 +86,7 @@ def tune(
         fit = factorize(X, rank, first.with_weights(train), key=key, **options)
     options.pop("init", None)
 
-    def log_error(logs: Any, X: Any, test: Any, pair: Any) -> tuple[Array, Any]:
+    def log_error(logs: dict[str, Array], X: Stored, test: Weights, pair: Pair) -> tuple[Array, Pair]:
         objective = build(jax.tree.map(jnp.exp, logs))
         fit = factorize(
             X, rank, objective.with_weights(weights(objective)[0]), init=pair, adjoint=adjoint, **options
@@ -88,7 +94,7 @@ def tune(
         return jnp.log(comparable_error(X, fit, test, first)), (fit.W, fit.H)
 
     @jax.jit
-    def step(logs: Any, state: Any, X: Any, test: Any, pair: Any) -> Any:
+    def step(logs: dict[str, Array], state: optax.OptState, X: Stored, test: Weights, pair: Pair) -> PyTree:
         (value, pair), slope = jax.value_and_grad(log_error, has_aux=True)(logs, X, test, pair)
         updates, state = optimizer.update(slope, state, logs)
         return optax.apply_updates(logs, updates), state, pair, jnp.exp(value)
@@ -96,7 +102,7 @@ def tune(
     logs, data, pair = jax.tree.map(jnp.log, start), prepare(X), (fit.W, fit.H)
     state, tried, errors = optimizer.init(logs), [], np.empty(steps)
     for i in range(steps):
-        following, state, pair, errors[i] = step(logs, state, data, test, pair)
+        following, state, pair, errors[i] = jax.block_until_ready(step(logs, state, data, test, pair))
         tried.append(logs)
         if errors[i] <= np.nanmin(errors[: i + 1], initial=np.inf):
             best_pair = pair

@@ -102,7 +102,7 @@ def test_similar_matrices_share_a_layout_size():
 @pytest.mark.parametrize(("density", "dense"), [(0.02, False), (0.3, True)])
 def test_sparse_input_is_made_dense_only_when_nearly_full(density, dense):
     A = scipy.sparse.random_array((300, 200), density=density, rng=0)
-    assert isinstance(jnmf.data.as_stored(A), jax.Array) == dense
+    assert isinstance(stored.as_stored(A), jax.Array) == dense
 
 
 def test_an_accelerator_gets_the_same_dense_matrix(monkeypatch):

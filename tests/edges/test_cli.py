@@ -3,7 +3,6 @@ import subprocess
 import sys
 
 import anndata
-import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -20,7 +19,7 @@ FRAME = pd.DataFrame(noisy(), [f"s{i}" for i in range(30)], [f"f{j}" for j in ra
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(jax.config, "update", lambda *_: None)  # no cache in the user's home
+    monkeypatch.setattr("jnmf.cli.commands.cache_compilations", lambda: None)  # no cache in the user's home
     FRAME.to_csv("data.csv")
     return tmp_path
 

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from jnmf.cli import cache
+from jnmf import cache
 from tests.edges.test_cli import FRAME, folder, run, table  # noqa: F401
 from tests.edges.test_read_matrices import write_folder, write_h5
 
@@ -69,13 +69,21 @@ def test_a_cut_cache_entry_is_compiled_again(tmp_path):
     assert cut.stat().st_size > size // 2 and [path.stat().st_mtime_ns for path in whole] == written
 
 
+KEY = "0f" * 32
+
+
 def test_the_cache_keeps_the_latest_entries_that_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "LIMIT_BYTES", 250)
     for day in range(4):
-        (tmp_path / f"{day}-cache").write_bytes(bytes(100))
-        os.utime(tmp_path / f"{day}-cache", (86_400 * day,) * 2)
+        (tmp_path / f"{day}-{KEY}-cache").write_bytes(bytes(100))
+        os.utime(tmp_path / f"{day}-{KEY}-cache", (86_400 * day,) * 2)
+    (tmp_path / "own-cache").write_bytes(bytes(300))
     cache.trim_and_record(tmp_path)
-    (tmp_path / "killed-cache").write_bytes(bytes(10))
+    (tmp_path / f"killed-{KEY}-cache").write_bytes(bytes(10))
     cache.remove_unrecorded(tmp_path)
-    assert sorted(path.name for path in tmp_path.glob("*-cache")) == ["2-cache", "3-cache"]
+    assert sorted(path.name for path in tmp_path.glob("*-cache")) == [
+        f"2-{KEY}-cache",
+        f"3-{KEY}-cache",
+        "own-cache",
+    ]
     assert (tmp_path / "data.csv").exists()

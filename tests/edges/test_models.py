@@ -1,4 +1,5 @@
 import json
+import pickle
 from pathlib import Path
 
 import anndata
@@ -168,3 +169,13 @@ def test_float64_is_kept(tmp_path):
         fit = jnmf.factorize(X.astype(float), RANK)
         jnmf.save(tmp_path / "model", fit, jnmf.frobenius())
     np.testing.assert_array_equal(jnmf.load(tmp_path / "model").fit.W, np.asarray(fit.W), strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_0_2_1_still_work():
+    saved = pickle.loads((Path(__file__).parent / "fixtures" / "pickles-0.2.1.pkl").read_bytes())
+    data, fit, objective = saved["X"], saved["fit"], saved["objective"]
+    assert objective(data, fit.W, fit.H) == pytest.approx(float(fit.value), rel=1e-5)
+    assert jnmf.factorize(data, 2, objective, init=fit).value <= fit.value * (1 + 1e-5)
+    np.testing.assert_allclose(saved["estimator"].transform(data), saved["W"], atol=1e-3)
+    assert saved["estimator"].partial_fit(data).n_iter_ > 2

@@ -239,3 +239,10 @@ def test_a_diverging_member_does_not_disturb_the_others():
     assert batch.status.tolist() == [jnmf.Status.CONVERGED, jnmf.Status.DIVERGED]
     assert np.isfinite(batch.W).all()
     assert distance(batch.W[0], factors(fit(0.5))[0]) < 1e-3
+
+
+def test_traced_limits_that_make_no_sense_are_invalid_input():
+    statuses = jax.vmap(lambda tol, steps: jnmf.factorize(X, RANK, tol=tol, max_steps=steps).status)(
+        np.array([0.01, 0.01, -1, np.nan]), np.array([500, -1, 500, 500])
+    )
+    assert statuses.tolist() == [jnmf.Status.CONVERGED, *[jnmf.Status.INVALID_INPUT] * 3]

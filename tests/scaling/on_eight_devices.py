@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jnmf
 from jnmf.data import VANISHES, Sum, as_weights, bind, matrix
+from jnmf.fit import read_job, run
 from jnmf.workflows import batches
 from jnmf.workflows.fingerprints import fingerprint
 from tests.helpers import RANK, close, distance, matched, noisy, planted, ring, start, tall
@@ -57,11 +58,11 @@ def test_padding_adds_nothing_to_any_sum(data, given, weights):
             return *A.reduce(F, G, Sum(lambda x, y: jnp.cos(x + y))), *structured, A.row_sums(jnp.cos)
 
         A = bind(X, given)
-        return None, (of(A, W.T, H), of(A.T, H, W.T))
+        return of(A, W.T, H), of(A.T, H, W.T)
 
     sharded = jnmf.shard(data)
-    given = as_weights(given) and as_weights(given).beside(sharded.split)
-    found = jax.jit(lambda *inputs: sharded.split.run(sums, *inputs))(sharded, given)[1]
+    given = as_weights(given) and as_weights(given).on_devices_of(sharded.split)
+    found = jax.jit(lambda *inputs: sharded.split.run(sums, None, *inputs))(sharded, given)
     for results, x, y, w, G in zip(
         found, (X, X.T), (W @ H, H.T @ W.T), (weights, weights.T), (H, W.T), strict=True
     ):
@@ -235,8 +236,8 @@ def test_sharded_weights_are_saved_whole(tmp_path, weights):
 
 
 def test_a_sweep_spreads_its_members(monkeypatch):
-    used, run = [], batches._run_batch
-    monkeypatch.setattr(batches, "_run_batch", lambda *a: used.append(fits := run(*a)) or fits)
+    used, run_batch = [], batches._run_batch
+    monkeypatch.setattr(batches, "_run_batch", lambda *a: used.append((result := run_batch(*a))[1]) or result)
     betas = np.linspace(0, 0.5, 11)
     result = jnmf.sweep(X, RANK, jnmf.pe_nmf, {"alpha": [0.1], "beta": betas})
     assert {fits.W.sharding.shard_shape(fits.W.shape) for fits in used} == {(1, 33, RANK)}
@@ -259,6 +260,12 @@ def test_a_sweep_takes_sharded_data():
     np.testing.assert_allclose(found.table()["heldout"], alone.table()["heldout"], rtol=1e-6)
 
 
-def test_a_sharded_matrix_keeps_its_fingerprint_of_format_1():
-    expected = "879c161c8256cdacc4862ba03d746180096fee0e4c8d403c80411c51478753e5"
-    assert fingerprint(jnmf.shard(tall())) == expected
+def test_sharding_leaves_a_fingerprint_as_it_is():
+    assert fingerprint(jnmf.shard(tall())) == fingerprint(tall())
+
+
+def test_W_stays_split_between_programs():
+    seen = []
+    run(read_job(jnmf.shard(X[:32]), RANK, jnmf.kl()), seen.append)
+    arrays = [a for state in seen for a in jax.tree.leaves(state) if np.shape(a) == (RANK, 32)]
+    assert {a.sharding.shard_shape(a.shape) for a in arrays} == {(RANK, 4)}

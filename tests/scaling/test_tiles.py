@@ -9,8 +9,9 @@ import pytest
 import scipy.sparse
 
 import jnmf
-from jnmf.data import layout, matrix, numerics, sparse
-from jnmf.fit import job
+from jnmf import programs
+from jnmf.data import layout, platform, sparse
+from jnmf.fit import loop, read_job
 from tests.helpers import LOSSES, RANK, close, distance, noisy, ring, start, stored
 
 SHAPE = (61, 20)
@@ -25,10 +26,10 @@ KNOWN = np.where(OMEGA[:, :RANK] == 0, 0.5, np.nan)
 def as_if_large():
     """Tiles of 7 rows, of which the last overlaps, and every other measure for large input."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(matrix, "LARGE_FACTOR", 30)
-        patch.setattr(matrix, "FACTOR_TILE", 21)
-        patch.setattr(numerics, "COPIED", 30)
-        patch.setattr(numerics, "MANY_ROWS", 5)
+        patch.setattr(platform, "LARGE_FACTOR", 30)
+        patch.setattr(platform, "FACTOR_TILE", 21)
+        patch.setattr(programs, "COPIED", 30)
+        patch.setattr(platform, "MANY_ROWS", 5)
         patch.setattr(layout, "BAND", 8)
         patch.setattr(layout, "MANY_CHUNKS", 1)
         patch.setattr(sparse, "FUSED_SLOTS", 1)
@@ -89,5 +90,12 @@ def test_tiles_change_no_gradient(x64):
 def test_a_tall_fit_holds_few_copies_of_w(loss):
     rows, rank = 400_000, 20
     tall = scipy.sparse.csr_array((np.ones(rows, np.float32), (np.arange(rows), np.arange(rows) % 500)))
-    memory = job._run.lower(job.Job.of(tall, rank, LOSSES[loss]())).compile().memory_analysis()
-    assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 9 * 4 * rows * rank
+    job = read_job(tall, rank, LOSSES[loss](), may_pad=False)
+    problem = job.problem()
+    state = job.first_state(problem)
+    steps = jax.jit(lambda *arrays: loop.step(*skeleton.filled(arrays)))
+    arrays, skeleton = programs.split_arrays((problem, job.solver, state.walk, None, np.int32(10)))
+    memory = steps.lower(*arrays).compile().memory_analysis()
+    # Beside what the steps hold, there are the walk that they start from and the anchor.
+    held = 4 * rows * rank + sum(a.nbytes for a in jax.tree.leaves(state.walk))
+    assert held + memory.temp_size_in_bytes + memory.output_size_in_bytes < 9 * 4 * rows * rank

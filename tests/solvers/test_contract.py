@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from scipy.special import pseudo_huber
 
 import jnmf
+from examples.extensions import AdaptiveGradient, PseudoHuber, Roughness
+from tests import helpers
 from tests.helpers import (
-    ENTRY,
-    LOSSES,
     RANK,
     SHAPE,
-    SLOPE,
     close,
     distance,
     factors,
@@ -26,12 +26,22 @@ from tests.helpers import (
     violation,
 )
 
+
+class PlainGradient(AdaptiveGradient):
+    accelerate: bool = False
+
+
 SOLVERS = {
     "hals": jnmf.HALS,
     "mu": jnmf.MultiplicativeUpdates,
     "als": jnmf.ALS,
     "gradient": jnmf.ProjectedGradient,
+    "own": lambda accelerate=True: AdaptiveGradient() if accelerate else PlainGradient(),
 }
+LOSSES = helpers.LOSSES | {"own": lambda weights=None, **more: PseudoHuber(0.3, weights=weights, **more)}
+ENTRY = helpers.ENTRY | {"own": lambda x, y: pseudo_huber(0.3, x - y)}
+SLOPE = helpers.SLOPE | {"own": lambda x, y: (y - x) / np.hypot(1, (y - x) / 0.3)}
+DIFFERENCES = np.diff(np.eye(20))
 OMEGA = np.random.default_rng(0).integers(0, 5, SHAPE) / 2
 LW, LH = laplacian(ring(30)), laplacian(ring(20))
 
@@ -58,6 +68,11 @@ PENALTIES = {
         lambda W, H: (0.1 / (1 + W), 0),
         "unit",
     ),
+    "own": (
+        lambda: Roughness(strength=0.5, on="H"),
+        lambda W, H: (0, 0.5 * H @ DIFFERENCES @ DIFFERENCES.T),
+        "unit",
+    ),
     "simplex H": (lambda: jnmf.simplex("H") + jnmf.l2(0.003, "W"), lambda W, H: (0.003 * W, 0), "H"),
     "simplex W": (lambda: jnmf.simplex("W") + jnmf.l2(0.05, "H"), lambda W, H: (0, 0.05 * H), "W"),
     "simplex both": (lambda: jnmf.simplex("W") + jnmf.simplex("H"), lambda W, H: (0, 0), "WH"),
@@ -67,7 +82,9 @@ PENALTIES = {
 def takes(solver, loss, penalty):
     if penalty in ("simplex W", "simplex both") and solver in ("hals", "mu"):
         return False
-    return {"gradient": True, "mu": loss != "custom"}.get(solver, loss == "frobenius")
+    return {"gradient": True, "own": True, "mu": loss not in ("custom", "own")}.get(
+        solver, loss == "frobenius"
+    )
 
 
 def covering():
@@ -138,6 +155,7 @@ def test_a_pair_that_cannot_work_is_refused_and_names_one_that_can(solver, loss,
         ("mu", "beta", "graphs", None),
         ("gradient", "kl", "simplex both", None),
         ("gradient", "custom", "sparsity", None),
+        ("own", "own", "own", OMEGA),
     ],
 )
 def test_unaccelerated_solvers_never_raise_the_objective(x64, solver, loss, penalty, weights):
@@ -208,7 +226,8 @@ def test_any_optax_optimiser_reaches_the_minimum(optimizer, objective):
 
 
 @pytest.mark.parametrize(
-    ("solver", "loss"), [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "kl")]
+    ("solver", "loss"),
+    [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "kl"), ("own", "own")],
 )
 def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
     X, strengths = noisy(dtype=float), np.array([0.0, 0.02, 0.2])

@@ -6,7 +6,7 @@ import pytest
 from scipy.optimize import nnls
 
 import jnmf
-from jnmf.data import matrix
+from jnmf.data import platform
 from tests.helpers import RANK, SHAPE, distance, noisy, ring, start, stored
 
 X = noisy(dtype=float)
@@ -101,6 +101,6 @@ def test_sweeping_in_tiles_changes_nothing(x64, monkeypatch, weighted):
         return jnmf.factorize(X, 3, objective, init=start((31, 20)), tol=0, max_steps=3).W
 
     whole = fit()
-    monkeypatch.setattr(matrix, "LARGE_FACTOR", 30)
-    monkeypatch.setattr(matrix, "FACTOR_TILE", 21)
+    monkeypatch.setattr(platform, "LARGE_FACTOR", 30)
+    monkeypatch.setattr(platform, "FACTOR_TILE", 21)
     assert distance(fit(), whole) < 1e-12

@@ -64,7 +64,9 @@ def test_a_resumed_stream_checks_its_entries(tmp_path, monkeypatch):
     """A checkpoint from before there were checksums knows its data only by a sample."""
     stream(tmp_path)
     saved = dict(np.load(tmp_path / "stream.npz"))
-    np.savez(tmp_path / "stream.npz", **{name: saved[name] for name in saved if name != "digest"})
+    np.savez(
+        tmp_path / "stream.npz", **{name: saved[name] for name in saved if name != "digest"} | {"format": 1}
+    )
     for row in range(len(X)):
         changed = X.copy()
         changed[row, 0] = -1

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse
 
 import jnmf
-from jnmf.workflows import batches, checkpoints, fingerprints
+from jnmf.workflows import batches, checkpoints, fingerprints, members
 from tests.helpers import RANK, close, distance, noisy
 
 X = noisy(dtype=float)
@@ -19,8 +19,8 @@ GRID = {"alpha": [0.0, 0.5], "beta": np.array([0.01, 0.2])}
 def engine(request, monkeypatch):
     """Accelerators run vmapped batches. Small ones with early pauses make members regroup."""
     if request.param == "batches":
-        monkeypatch.setattr(batches, "vectorised", lambda: True)
-        monkeypatch.setattr(batches, "MAX_BATCH", 4)
+        for module in (batches, members):
+            monkeypatch.setattr(module, "fits_per_device", lambda: 4)
         monkeypatch.setattr(batches, "FIRST_PAUSE", 10)
 
 
@@ -186,7 +186,7 @@ def test_a_function_gets_sparse_data_as_sparse_and_the_first_start():
 
 
 def test_batches_are_sized_to_the_budget(monkeypatch):
-    monkeypatch.setattr(batches, "vectorised", lambda: True)
+    monkeypatch.setattr(batches, "fits_per_device", lambda: 256)
     sizes = [batches.batch_size((10_000, 1_000), 20, 4, False, 0, memory) for memory in (1, 1e9, 2e9)]
     assert sizes[0] == 1 and sizes[2] in (2 * sizes[1], 2 * sizes[1] + 1)
 

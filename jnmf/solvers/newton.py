@@ -6,16 +6,29 @@ its rounding. Where the rows' own Hessians would take too much room, they all ge
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from ..data import across
-from ..numerics import Factor, PerRow, diagonal_of, divide, dot, epsilon, gram, root
-from ..objectives import ROUNDING, Half
-from .active_set import best_changes
+from ..numerics import (
+    ROUNDING,
+    Count,
+    Factor,
+    Flag,
+    PerRow,
+    Real,
+    diagonal_of,
+    divide,
+    dot,
+    epsilon,
+    gram,
+    root,
+)
+from ..objectives import Subproblem
+from .active_set import change_of_row
 
 # The size of a row's Hessian changes by at most this factor in a step.
 MAX_RATIO = 10
@@ -33,7 +46,7 @@ def independence(G: Factor) -> Array:
     return jnp.linalg.eigvalsh(cosines, symmetrize_input=False)[0]
 
 
-class Point(NamedTuple):
+class Trial(NamedTuple):
     """`F`, its loss, and the derivatives there. Those of the loss are in the orthogonal basis."""
 
     F: Factor
@@ -49,7 +62,7 @@ class Descent(NamedTuple):
     `stiffness` is the size of each row's Hessian, as a multiple of what was expected.
     """
 
-    point: Point
+    point: Trial
     change: Factor
     stiffness: Array
     gain: Array
@@ -57,17 +70,17 @@ class Descent(NamedTuple):
 
 
 def finish_rows(
-    half: Half, scales: Array, F: Factor, rows: Array, tol: Any, limit: Any
+    subproblem: Subproblem, scales: Array, F: Factor, rows: Array, tol: Real, limit: Count
 ) -> tuple[Factor, Array]:
     """Take up to `limit` steps on these `rows`. Returns `F`, and the rows that are still not solved."""
-    loss, rank, pooled, rounding = half.loss, len(F), half.pooled, ROUNDING * epsilon(F)
-    Q, R = jnp.linalg.qr(jnp.pad((half.G * scales).T, ((0, max(rank - scales.size, 0)), (0, 0))))
+    loss, rank, pooled, rounding = subproblem.loss, len(F), subproblem.pooled, ROUNDING * epsilon(F)
+    Q, R = jnp.linalg.qr(jnp.pad((subproblem.loss.G * scales).T, ((0, max(rank - scales.size, 0)), (0, 0))))
     basis = Q[: scales.size].T / scales
 
     def times_R(F: Factor) -> Factor:
         return dot("lk,kn->ln", R, F)
 
-    exact = half.problem.loss.squared and not loss.X.weighted
+    exact = subproblem.loss.loss.squared and not loss.X.weighted
     usual: PerRow = jnp.ones_like(F[0]) if exact else divide(loss.size.mass, across(times_R(F) ** 2))
     usual = jnp.where(usual > 0, usual, 1)[None, None]
     own_hessians = not exact and rank > 1 and rank**2 * max(loss.X.shape) <= HESSIAN_CELLS
@@ -77,24 +90,22 @@ def finish_rows(
         if not own_hessians:
             return jnp.broadcast_to(usual, (1, *F.shape))
         products = (basis[:, None] * basis[None]).reshape(rank * rank, -1)
-        B, eye = (
-            loss.curvature_onto(F, products).reshape(rank, rank, -1),
-            jnp.eye(rank, dtype=F.dtype)[..., None],
-        )
+        B = loss.curvature_onto(F, products).reshape(rank, rank, -1)
+        eye = jnp.eye(rank, dtype=F.dtype)[..., None]
         # A flat direction gets the least curvature that a Cholesky factor can keep.
         return B + eye * 2 * rounding * (usual * rank + (B * eye).sum(axis=(0, 1), keepdims=True))
 
-    solve = functools.partial(best_changes, half.feasible.axis is not None)
+    solve = functools.partial(change_of_row, subproblem.feasible.axis is not None)
 
     def step(now: Descent) -> Descent:
         old, change, first = now.point, now.change, now.steps == 0
-        trial = half.feasible.enter(jnp.maximum(old.F + change, 0))
-        model, values = half.model(trial), loss.values(trial)
-        new = Point(
+        trial = subproblem.feasible.enter(jnp.maximum(old.F + change, 0))
+        penalty, values = subproblem.quadratic(trial), loss.values(trial)
+        new = Trial(
             trial,
             pooled(values),
             loss.gradient_onto(trial, basis),
-            model.gradient + jnp.zeros_like(F),
+            penalty.gradient + jnp.zeros_like(F),
             hessian(trial),
         )
         wanted = pooled(tol**2 * loss.size.misfit(values) + rank * rounding**2 * loss.size.mass)
@@ -113,13 +124,13 @@ def finish_rows(
         length = pooled(
             across(turned * (old.hessian * (turned[:, None] if own_hessians else turned[None])).sum(axis=0))
         )
-        seen = divide(bent - pooled(across(model.diagonal * change**2)), length, 1)
+        seen = divide(bent - pooled(across(penalty.diagonal * change**2)), length, 1)
         # A row's own Hessian is right at the new point, whatever the last step met on its way.
         seen = jnp.where(
-            taken, 1 if own_hessians and half.separable else seen, jnp.fmax(seen, 2 * now.stiffness)
+            taken, 1 if own_hessians and subproblem.separable else seen, jnp.fmax(seen, 2 * now.stiffness)
         )
         stiffness = jnp.clip(seen, now.stiffness / MAX_RATIO, now.stiffness * MAX_RATIO)
-        stiffness = jnp.where(first | (exact and not half.problem.penalties), 1, stiffness)
+        stiffness = jnp.where(first | (exact and not subproblem.penalties), 1, stiffness)
         # A step that was cut short by stiffness has more left to gain than it shows.
         gain = divide(length * now.stiffness * jnp.maximum(now.stiffness, 1), wanted)
         gain = jnp.where(taken & ~first, gain, now.gain)
@@ -127,8 +138,8 @@ def finish_rows(
         point = jax.tree.map(
             lambda *both: jnp.where(taken.reshape((1,) * (both[0].ndim - 1) + (-1,)), *both), new, old
         )
-        free = half.feasible.mask(jnp.ones_like(F)) * (gain > AIM)
-        parts = point.by_loss, point.by_penalty, model.diagonal + jnp.zeros_like(F), point.F, free
+        free = subproblem.feasible.mask(jnp.ones_like(F)) * (gain > AIM)
+        parts = point.by_loss, point.by_penalty, penalty.diagonal + jnp.zeros_like(F), point.F, free
         change = loss.X.map_rows(
             solve, jnp.concatenate([jnp.stack(parts), stiffness[None] * point.hessian]), R
         )
@@ -136,7 +147,7 @@ def finish_rows(
 
     zeros, ones = jnp.zeros_like(F), jnp.ones_like(pooled(F[0]))
     start = Descent(
-        Point(F, ones, zeros, zeros, jnp.zeros((rank if own_hessians else 1, *F.shape), F.dtype)),
+        Trial(F, ones, zeros, zeros, jnp.zeros((rank if own_hessians else 1, *F.shape), F.dtype)),
         zeros,
         ones,
         ones * jnp.where(rows, jnp.inf, 0),
@@ -148,14 +159,16 @@ def finish_rows(
     return last.point.F, last.gain > 1
 
 
-def with_exact_zeros(half: Half, F: Factor, wanted: Any) -> Factor:
+def with_exact_zeros(subproblem: Subproblem, F: Factor, wanted: Flag) -> Factor:
     """If `wanted`, put the entries that belong at zero there, as some solvers only ever approach it."""
+    if subproblem.loss.loss.squared or subproblem.feasible.axis is not None:
+        return F
 
     def prune(_: Array, carry: tuple[Factor, Array]) -> tuple[Factor, Array]:
         # Those that a Newton step would take to zero are tried there, and stay if they are still pushed down.
         trial, candidates = carry
-        _, gradient, curvature = half.loss.survey(trial)
-        candidates &= trial * curvature < gradient + half.model(trial).gradient
-        return half.feasible.hold(jnp.where(candidates, 0, F)), candidates
+        _, gradient, curvature = subproblem.loss.survey(trial)
+        candidates &= trial * curvature < gradient + subproblem.quadratic(trial).gradient
+        return subproblem.feasible.hold(jnp.where(candidates, 0, F)), candidates
 
     return lax.fori_loop(0, 2 * jnp.int32(wanted), prune, (F, jnp.ones(F.shape, bool)))[0]

@@ -1,0 +1,123 @@
+"""What a solver sees: the objective as a function of one factor."""
+
+import functools
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float
+
+from ..data import across
+from ..numerics import Factor, Flag, PerRow, divide, mean_of_positive, positive
+from .feasible import Feasible
+from .quadratic import Quadratic
+from .row_losses import RowLoss
+from .scale import Pin
+from .sides import W_SIDE, Pair
+from .terms import PenaltyTerm, acting
+
+
+@dataclass(frozen=True)
+class Subproblem:
+    """The objective as a function of one factor `F`, while the other is held fixed.
+
+    `F` is components x rows. It is `W.T` in the first half of a step and `H` in the second, so that one
+    update serves both. `value`, `gradient`, `curvature` and `project` are all that a solver needs.
+    """
+
+    side: int
+    loss: RowLoss
+    feasible: Feasible
+    # The pin, if moving `F` rescales both factors and so touches every penalty.
+    pin: Pin | None
+    # The penalties that change with `F`.
+    penalties: tuple[PenaltyTerm, ...]
+
+    def value(self, F: Factor) -> Array:
+        """The objective, apart from terms that do not depend on `F`."""
+        return self.loss.values(F).sum() + self.penalty(F)
+
+    def gradient(self, F: Factor) -> Factor:
+        """The gradient of `value`."""
+        return self.loss.gradient(F) + self.quadratic(F).gradient
+
+    def curvature(self, F: Factor) -> Factor:
+        """The diagonal of the Hessian, made positive. Penalties of your own do not count towards it."""
+        return positive(self.loss.curvature(F) + self.quadratic(F).diagonal + jnp.zeros_like(F))
+
+    def project(self, Z: Factor, metric: Array | float = 1.0) -> Factor:
+        """The allowed factor that is nearest to `Z` in `Σ metric · change²`.
+
+        It is non-negative, and keeps any fixed entries and any simplex.
+        """
+        return self.feasible.project(Z, metric)
+
+    @property
+    def majorised(self) -> bool:
+        """Whether `quadratic` lies above the penalty everywhere."""
+        ridges = self.pin is None or (self.pin.norm == 2 and all(t.on == "W" for t in self.penalties))
+        return ridges and all(term.majorises for term in self.penalties)
+
+    @property
+    def curved(self) -> Flag:
+        """Whether the penalty is more than linear in `F`."""
+        curved = acting(term for term in self.penalties if self.side in term.sides and not term.linear)
+        return (curved if self.pin is None else curved | (self.pin.components & acting(self.penalties))).any()
+
+    @property
+    def separable(self) -> bool:
+        """Whether each row's problem stands alone."""
+        terms = all(term.separable for term in self.penalties if self.side in term.sides)
+        return terms and self.majorised and self.feasible.axis != 1
+
+    def pooled(self, per_row: Array) -> Float[Array, "1 #rows"]:
+        """As one line: a number for each row if they stand alone, and otherwise their sum."""
+        return per_row[None] if self.separable else per_row.sum(keepdims=True)[None]
+
+    def _pair(self, F: Factor) -> Pair:
+        pair = (F, self.loss.G) if self.side == W_SIDE else (self.loss.G, F)
+        return pair if self.pin is None else self.pin.apply(pair)
+
+    def penalty(self, F: Factor) -> Array:
+        return sum((term.total(self._pair(F)) for term in self.penalties), jnp.zeros((), F.dtype))
+
+    def quadratic(self, F: Factor) -> Quadratic:
+        """The penalties near `F`."""
+        if not self.penalties:
+            return Quadratic()
+        W, H = pair = self._pair(F)
+
+        def of_side(side: int) -> Quadratic:
+            terms = (term.quadratic(pair, side) for term in self.penalties if side in term.sides)
+            return functools.reduce(Quadratic.plus, terms, Quadratic())
+
+        own = of_side(self.side)
+        if self.pin is None:
+            return own
+        # Lengthening a row of H grows its column of W, which costs a ridge, and dilutes the row.
+        ridge = (of_side(W_SIDE).gradient * W).sum(axis=1, keepdims=True)
+        relief, normal = (own.gradient * H).sum(axis=1, keepdims=True), self.pin.normal(H)
+        gradient = own.gradient + (ridge - relief) * normal
+        pull = own.pull + (jnp.maximum(-ridge, 0) + jnp.maximum(relief, 0)) * normal
+        curved = self.pin.components & (self.pin.norm == 2)
+        diagonal = own.diagonal + jnp.where(curved, jnp.maximum(ridge, 0), 0)
+        shrink = divide(1, self.pin.lengths(F), 1)
+        gram = None if own.gram is None else own.gram * shrink * shrink.T
+        return Quadratic(gradient * shrink, pull * shrink, diagonal * shrink**2, gram)
+
+    def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> PerRow:
+        """Twice what each row would gain by a diagonal Newton step."""
+        curvature = positive(curvature)
+        step = self.feasible.step(F, gradient, curvature)
+        if self.feasible.axis is not None:  # the constraint's force would drown the rest
+            return across(curvature * step * step)
+        return across(step * (2 * gradient - curvature * step))
+
+    def survey(self, F: Factor) -> tuple[PerRow, PerRow]:
+        """Each row's loss, and its squared residual: the length of a diagonal Newton step."""
+        values, gradient, curvature = self.loss.survey(F)
+        if self.penalties:  # they alone move an entry that the loss does not see
+            curvature = jnp.where(curvature > 0, curvature, mean_of_positive(curvature))
+        curvature = positive(curvature)
+        step = self.feasible.step(F, gradient + self.quadratic(F).gradient, curvature)
+        return values, across(curvature * step * step)
