@@ -7,6 +7,7 @@ nav:
   - index.md
   - objectives.md
   - custom.md
+  - extending.md
   - weights.md
   - solvers.md
   - gradients.md
@@ -16,6 +17,7 @@ nav:
   - files.md
   - command-line.md
   - mathematics.md
+  - architecture.md
   - experiments.md
   - benchmarks.md
   - api.md

@@ -5,7 +5,7 @@ import importlib
 
 from .cases import CASES, FOLDER
 
-SUITES = ["race", "cold", "gradients", "edges", "scale", "gpu"]
+SUITES = ["race", "cold", "shapes", "gradients", "edges", "scale", "gpu"]
 REAL_DATA_SUITES = ["models", "sweeps", "quality", "settled", "missing", "stream", "width"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

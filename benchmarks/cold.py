@@ -1,6 +1,5 @@
 """A new process at the defaults, imports and compilation included."""
 
-import os
 import pickle
 import subprocess
 import sys
@@ -27,12 +26,12 @@ jnmf.NMF(rank, beta_loss=1 if kl else 2).fit_transform(X)"""
 TINY = Case("tiny-sparse-kl", "KL", 4, lambda: scattered(300, 1000, 5))
 
 
-def seconds(code, data, **environment):
+def seconds(code, data):
     """The fastest of three, unless it is slow."""
 
     def once():
         command = [sys.executable, "-c", PROGRAM.format(code)]
-        return float(subprocess.check_output(command, input=data, env=os.environ | environment))
+        return float(subprocess.check_output(command, input=data))
 
     first = once()
     return first if first > 4 else min(first, once(), once())
@@ -45,6 +44,7 @@ def main(arguments):
         data = pickle.dumps((case.data(), case.rank, case.kl))
         theirs, ours = seconds(THEIRS, data), seconds(FUNCTION, data)
         with tempfile.TemporaryDirectory() as folder:
-            cache = {"JAX_COMPILATION_CACHE_DIR": folder, "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-            cached = min(seconds(FUNCTION, data, **cache) for _ in range(2 if ours > 3.5 else 1))
+            program = f"import jnmf; jnmf.cache_compilations({folder!r})\n{FUNCTION}"
+            seconds(program, data)  # fills the cache
+            cached = seconds(program, data)
         row(case.name, theirs, ours, f"{theirs - ours:+.2f}", cached, seconds(ESTIMATOR, data))
