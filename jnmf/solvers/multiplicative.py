@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
 from ..numerics import Factor, at_least, divide, is_traced, tiny
 from ..objectives import Objective, ShrunkRowLoss, SplitLoss, Subproblem, simplex_axes
@@ -13,12 +14,16 @@ from .damping import damped, verified
 
 # An entry near zero that should grow takes at least this share of a Newton step.
 LIFT = 0.05
+# After this many halvings, a lift is below rounding.
+MAX_HALVINGS = 30
 # Momentum carries on a change by at most this ratio, or a lifted entry would be flung far.
 MAX_RATIO = 2.0
 
 
 class Memory(NamedTuple):
-    lift: Array
+    """How often each entry's `LIFT` has been halved."""
+
+    halvings: Int[Array, "rank rows"]
     damping: Array
 
 
@@ -45,7 +50,8 @@ class MultiplicativeUpdates(BuiltIn):
         return None
 
     def init(self, subproblem: Subproblem, F: Factor) -> Memory:
-        return Memory(LIFT + 0 * F, jnp.zeros((), F.dtype))  # which, unlike a constant, is sharded as F is
+        none = (F < 0).astype(jnp.uint8)  # which, unlike a constant, is sharded as F is
+        return Memory(none, jnp.zeros((), F.dtype))
 
     def update(self, subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss = subproblem.loss.loss
@@ -64,14 +70,15 @@ class MultiplicativeUpdates(BuiltIn):
         ratio = jnp.minimum(divide(pull, push, 1), tiny(F) ** -0.5)
         if not (isinstance(p + q, int) and p + q == 1):
             ratio = jnp.where(ratio > 0, at_least(ratio, tiny(F)) ** (1 / (p + q)), 0)
-        new, gradient, lift = F * ratio, push - pull, memory.lift
+        new, gradient, halvings = F * ratio, push - pull, memory.halvings
         if self.accelerate:
+            lift = LIFT / (1 << halvings.astype(jnp.int32)).astype(F.dtype)
             lifted = lift * divide(-gradient, curvature + penalty.diagonal)
             # An entry whose best value is tiny would be lifted past it again and again.
-            new, lift = jnp.maximum(new, lifted), jnp.where(lifted > 2 * new, lift / 2, lift)
+            new, halvings = jnp.maximum(new, lifted), jnp.minimum(halvings + (lifted > 2 * new), MAX_HALVINGS)
         move = Move(subproblem.feasible.hold(new), gradient, subproblem.gain(F, gradient, curvature))
         move, damping = verified(subproblem, F, penalty, memory.damping, move)
-        return move, Memory(lift, damping)
+        return move, Memory(halvings, damping)
 
     def extrapolate(self, F: Factor, previous: Factor, momentum: Array, barrier: bool) -> Factor:
         before = jnp.clip(previous, F / MAX_RATIO, F * MAX_RATIO)
@@ -80,4 +87,4 @@ class MultiplicativeUpdates(BuiltIn):
         return F * divide(total + change, total - change)
 
     def retreat(self, memory: Memory) -> Memory:
-        return memory._replace(lift=memory.lift / 2)
+        return memory._replace(halvings=jnp.minimum(memory.halvings + 1, MAX_HALVINGS))

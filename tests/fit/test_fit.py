@@ -47,8 +47,9 @@ def test_the_fit_reports_on_the_pair_that_it_returns():
     fit = jnmf.factorize(X, RANK, objective)
     assert fit.value == close(objective(X, fit.W, fit.H), rel=1e-6)
     assert fit.loss == close(jnmf.frobenius()(X, fit.W, fit.H), rel=1e-6)
-    again = jnmf.factorize(X, RANK, objective, init=(fit.W, fit.H), tol=0, max_steps=0)
-    assert again.kkt == close(fit.kkt, rel=0.01)
+    early = jnmf.factorize(X, RANK, objective, max_steps=2)  # a settled fit's residual is all rounding
+    again = jnmf.factorize(X, RANK, objective, init=(early.W, early.H), tol=0, max_steps=0)
+    assert early.kkt > 1e-3 and again.kkt == close(early.kkt, rel=0.01)
     assert fit.history.steps[-1] == fit.steps and fit.status is jnmf.Status.CONVERGED
     assert "CONVERGED" in repr(fit)
 
