@@ -162,3 +162,17 @@ jnmf.factorize(np.eye(3), 2, tol=0, max_steps=1)
 print("cache_misses" in events, "cache_hits" in events)
 """
     assert [output_of(program).split() for _ in range(2)] == [["True", "False"], ["False", "True"]]
+
+
+def test_newton_steps_on_many_threads_do_not_deadlock():
+    assert output_of("""
+import concurrent.futures, numpy as np, jnmf
+rng = np.random.default_rng(0)
+H = rng.random((17, 40), np.float32)
+H[16] = H[0] + H[1]
+X = rng.random((256, 17), np.float32) @ H
+solve = lambda _: np.asarray(jnmf.transform(X, H, return_solved=True)[0])
+first = solve(0)
+with concurrent.futures.ThreadPoolExecutor(4) as pool:
+    print(all(np.array_equal(W, first) for W in pool.map(solve, range(60))))
+""").split() == ["True"]

@@ -1,5 +1,7 @@
 """Solving for `W` alone: what `transform` does, and how a fit ends."""
 
+import contextlib
+import threading
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,7 +13,7 @@ from jaxtyping import Bool
 
 from ..numerics import Count, Factor, Flag, Real
 from ..objectives import H_SIDE, W_SIDE, Feasible, Pair, Problem, Slopes, Subproblem
-from ..programs import fetch, large_program, possibly, program, repeat_while
+from ..programs import fetch, is_tracing, large_program, possibly, program, repeat_while
 from ..solvers import (
     Solver,
     even_start,
@@ -30,6 +32,9 @@ ROW_LIMIT, FINISH_LIMIT = 500, 200
 SAFE, DEPENDENT, FEW_STEPS = 0.1, 1e-3, 20
 # The most rounds for new rows, and a weight on missing cells that is as good as none.
 ROUNDS, NEGLIGIBLE_WEIGHT = 30, 1e-4
+# On a CPU, batched factorizations wait for XLA's pool of threads from within it. Several at once can fill the
+# pool with waiting threads, and never end.
+ONE_AT_A_TIME = threading.Lock()
 
 
 class Solution(NamedTuple):
@@ -52,7 +57,8 @@ def solve_W(
     found = _by_half_steps(problem, solver, pair, tol, limit, warm)
     # Newton steps are seldom needed, and take as long to compile as all the rest of a fit.
     if is_built_in(solver) and possibly(found.any_unsure):
-        return _by_newton_steps(problem, found, pair[H_SIDE], tol, limit)
+        with contextlib.nullcontext() if is_tracing() else ONE_AT_A_TIME:
+            return jax.block_until_ready(_by_newton_steps(problem, found, pair[H_SIDE], tol, limit))
     return found.W, found.unsolved
 
 
