@@ -79,6 +79,13 @@ BUILT_IN = [
 CASES = {case.name: case for case in (STANDARD if FOLDER else BUILT_IN)}
 
 
+def chosen(choices, names):
+    """The values of the `choices` with these `names`, or all if there are none."""
+    if unknown := set(names or ()) - set(choices):
+        raise SystemExit(f"This suite has no {', '.join(sorted(unknown))}. It has {', '.join(choices)}.")
+    return [choices[name] for name in names or choices]
+
+
 def loss(X, W, H, kl):
     """The yardstick for every library: float64, in NumPy."""
     W, H = np.asarray(W, float), np.asarray(H, float)

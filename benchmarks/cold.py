@@ -5,7 +5,7 @@ import subprocess
 import sys
 import tempfile
 
-from .cases import BUILT_IN, CASES, Case, scattered
+from .cases import BUILT_IN, CASES, Case, chosen, scattered
 from .timing import header, row
 
 PROGRAM = """
@@ -40,7 +40,7 @@ def seconds(code, data):
 def main(arguments):
     header("case", "scikit-learn s", "`factorize` s", "ahead by s", "with a warm cache s", "`NMF` s")
     cases = {case.name: case for case in [*CASES.values(), *BUILT_IN, TINY]}
-    for case in (cases[name] for name in arguments.cases or cases):
+    for case in chosen(cases, arguments.cases):
         data = pickle.dumps((case.data(), case.rank, case.kl))
         theirs, ours = seconds(THEIRS, data), seconds(FUNCTION, data)
         with tempfile.TemporaryDirectory() as folder:

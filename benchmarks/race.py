@@ -1,7 +1,7 @@
 """jnmf against the installed peers, to equal loss and default against default."""
 
 import functools
-from collections import defaultdict
+from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -9,23 +9,33 @@ import numpy as np
 import jnmf
 
 from . import peers
-from .cases import CASES, goal, loss
-from .timing import fastest, header, once, product_rate, ratio, row, step_seconds, time_to_reach
+from .cases import CASES, Case, chosen, goal, loss
+from .timing import Run, fastest, geometric_mean, header, once, product_rate, ratio, row, step_seconds
 
 
-def race(case, rivals, axis):
-    """Print one line per peer. Against scikit-learn, return the two ratios and the gap in loss."""
+class Heat(NamedTuple):
+    """A peer's `seconds` and `loss`, jnmf's lead to that loss and at its defaults, and the `gap` in loss."""
+
+    case: Case
+    peer: str
+    seconds: float
+    loss: float
+    lead: float
+    default_lead: float
+    gap: float
+
+
+def fit_of(case, X):
+    return functools.partial(jnmf.factorize, X, case.rank, jnmf.kl() if case.kl else jnmf.frobenius())
+
+
+def race(case, rivals):
+    """Print one line per peer, and yield the heats of those that have a result."""
     X = case.data()
-    fit = functools.partial(jnmf.factorize, X, case.rank, jnmf.kl() if case.kl else jnmf.frobenius())
+    fit = fit_of(case, X)
     once(fit)
-    own_time, own = fastest(fit)
-    own_loss, summary = loss(X, own.W, own.H, case.kl), None
-    counts = np.unique(np.geomspace(1, 1.5 * own.steps + 10, 7).astype(int))
-    curve = [
-        (seconds, float(fit.loss))
-        for seconds, fit in (once(functools.partial(fit, tol=0, max_steps=n)) for n in counts)
-    ]
-    axis.plot(*zip(*curve, strict=True), marker=".", label="jnmf")
+    (own_time, own), run = fastest(fit), Run(fit)
+    own_loss, status = loss(X, own.W, own.H, case.kl), "" if own.converged else f" ({own.status.name})"
     for name, peer in rivals.items():
         if (result := peer(X, case.rank, case.kl)) is None:
             continue
@@ -33,14 +43,8 @@ def race(case, rivals, axis):
         if np.isnan(reached):
             row(case.name, name, seconds, "its result is NaN", *["-"] * 6)
             continue
-        equal = goal(X, reached, case.kl)
-        needed, steps = time_to_reach(fit, lambda fit, equal=equal: fit.loss <= equal, 500)
-        stopped = "-"
-        if name == "scikit-learn":
-            stopped = ratio(stopped_early(X, case, equal), needed)
-            summary = seconds / needed, seconds / own_time, own_loss / reached - 1
-        status = "" if own.converged else f" ({own.status.name})"
-        gap = f"{own_loss / reached - 1:+.2%}{status}"
+        equal, gap = goal(X, reached, case.kl), own_loss / reached - 1
+        needed, steps = run.time_to(lambda steps, equal=equal: run[steps].loss <= equal, 500)
         row(
             case.name,
             name,
@@ -48,16 +52,12 @@ def race(case, rivals, axis):
             needed,
             steps,
             ratio(seconds, needed),
-            stopped,
+            ratio(stopped_early(X, case, equal), needed) if name == "scikit-learn" else "-",
             own_time,
             ratio(seconds, own_time),
-            gap,
+            f"{gap:+.2%}{status}",
         )
-        axis.plot(seconds, reached, "o", color=f"C{1 + list(rivals).index(name)}", label=name)
-    axis.set(title=case.name, xscale="log", xlabel="seconds", ylabel="loss")
-    axis.tick_params(axis="x", which="minor", labelbottom=False)
-    axis.legend(fontsize=7)
-    return summary
+        yield Heat(case, name, seconds, reached, seconds / needed, seconds / own_time, gap)
 
 
 def stopped_early(X, case, equal):
@@ -101,14 +101,7 @@ def step_rates(cases):
         row(case.name, 1e3 * seconds, own / 1e9, f"{own / rate:.0%}")
 
 
-def main(arguments):
-    cases = [CASES[name] for name in arguments.cases or CASES]
-    rivals = {name: peer for name, peer in peers.installed().items() if name in (arguments.peers or [name])}
-    columns = min(len(cases), 5)
-    rows = -(-len(cases) // columns)
-    figure, axes = plt.subplots(
-        rows, columns, figsize=(3.4 * columns, 3 * rows), layout="constrained", squeeze=False
-    )
+def race_all(cases, rivals):
     header(
         "case",
         "peer",
@@ -121,16 +114,62 @@ def main(arguments):
         "ratio",
         "jnmf's loss",
     )
-    groups = defaultdict(list)
-    for case, axis in zip(cases, axes.ravel(), strict=False):
-        if summary := race(case, rivals, axis):
-            groups[case.group].append(summary)
+    heats = [heat for case in cases for heat in race(case, rivals)]
     print()
-    for group, results in groups.items():
-        mean = np.prod([result[0] for result in results]) ** (1 / len(results))
-        print(f"{group}, to scikit-learn's loss, geometric mean: {mean:.1f}x")
-    if groups:
-        _, speed, gap = np.median([r for results in groups.values() for r in results], axis=0)
-        print(f"default against default, medians: {speed:.1f}x at a loss of {gap:+.2%}")
+    if usual := [heat for heat in heats if heat.peer == "scikit-learn"]:
+        summarise(usual)
+    if len(usual) < len(heats):
+        closest = min(heats, key=lambda heat: heat.lead)
+        print(
+            f"to any peer's loss, least: {closest.lead:.1f}x, on {closest.case.name} against {closest.peer}"
+        )
+    return heats
+
+
+def summarise(heats):
+    for group in dict.fromkeys(heat.case.group for heat in heats):
+        leads = [heat.lead for heat in heats if heat.case.group == group]
+        reached = [lead for lead in leads if lead]
+        print(
+            f"{group}, to scikit-learn's loss, reached on {len(reached)} of {len(leads)}"
+            + (
+                f"; geometric mean: {geometric_mean(reached):.1f}x; least: {min(reached):.1f}x"
+                if reached
+                else ""
+            )
+        )
+    leads, gaps = [heat.default_lead for heat in heats], [heat.gap for heat in heats]
+    print(
+        f"default against default, medians: {np.median(leads):.1f}x at a loss of {np.median(gaps):+.2%}; "
+        f"least: {min(leads):.1f}x; highest loss: {max(gaps):+.2%}"
+    )
+
+
+def draw(cases, heats, path):
+    """jnmf's loss against time, and where each peer ends."""
+    columns = min(len(cases), 5)
+    rows = -(-len(cases) // columns)
+    figure, axes = plt.subplots(
+        rows, columns, figsize=(3.4 * columns, 3 * rows), layout="constrained", squeeze=False
+    )
+    names = list(dict.fromkeys(heat.peer for heat in heats))
+    for case, axis in zip(cases, axes.ravel(), strict=False):
+        fit = fit_of(case, case.data())
+        counts = np.unique(np.geomspace(1, 1.5 * fit().steps + 10, 7).astype(int))
+        times, fits = zip(*(once(functools.partial(fit, tol=0, max_steps=n)) for n in counts), strict=True)
+        axis.plot(times, [float(each.loss) for each in fits], marker=".", label="jnmf")
+        for heat in (heat for heat in heats if heat.case is case):
+            axis.plot(heat.seconds, heat.loss, "o", color=f"C{1 + names.index(heat.peer)}", label=heat.peer)
+        axis.set(title=case.name, xscale="log", xlabel="seconds", ylabel="loss")
+        axis.tick_params(axis="x", which="minor", labelbottom=False)
+        axis.legend(fontsize=7)
+    figure.savefig(path, dpi=110)
+
+
+def main(arguments):
+    cases = chosen(CASES, arguments.cases)
+    rivals = {name: peer for name, peer in peers.installed().items() if name in (arguments.peers or [name])}
+    heats = race_all(cases, rivals)
     step_rates(cases)
-    figure.savefig(arguments.figure, dpi=110)
+    if arguments.figure:
+        draw(cases, heats, arguments.figure)

@@ -9,7 +9,7 @@ from joblib import Parallel, delayed
 
 import jnmf
 
-from .cases import goal, load, loss, unit
+from .cases import chosen, goal, load, loss, unit
 from .peers import scikit_learn_fit
 from .timing import fewest_steps, header, once, ratio, row
 
@@ -31,7 +31,8 @@ def compare(name, theirs, value, ours, loop, slack=lambda value: 1.001 * value):
     with Parallel(n_jobs=-1) as pool:
         pool(delayed(scikit_learn_fit)(np.ones((2, 2)), 1) for _ in range(8))  # starts the workers
         seconds, results = once(lambda: pool(theirs))
-    equal = slack(np.median([value(i, W, H) for i, (W, H, _) in enumerate(results)]))
+    reached = np.median([value(i, W, H) for i, (W, H, _) in enumerate(results)])
+    equal = slack(reached)
 
     def median(fits):
         return np.median([fit.value for fit in fits])
@@ -47,39 +48,41 @@ def compare(name, theirs, value, ours, loop, slack=lambda value: 1.001 * value):
         steps,
         ratio(seconds, needed),
         default,
-        f"{median(fits) / equal - 1:+.2%}",
+        ratio(seconds, default),
+        f"{median(fits) / reached - 1:+.2%}",
         looped,
     )
 
 
-def penalty_grid():
-    X, alphas = unit(load("mnist")[:10_000]), np.geomspace(1e-6, 1e-3, 8)
-    points = list(itertools.product(alphas, alphas))
+def penalty_grid(name, X, rank, shape):
+    """A grid of this `shape`, of strengths on `W` and on `H`."""
+    grid = {on: np.geomspace(1e-6, 1e-3, count) for on, count in zip(["on_W", "on_H"], shape, strict=True)}
+    points = list(itertools.product(*grid.values()))
 
     def make(on_W, on_H):  # scikit-learn's elastic net, at l1_ratio=0.5
         w, h = on_W * X.shape[1] / 2, on_H * X.shape[0] / 2
         return jnmf.frobenius() + jnmf.l1(w, "W") + jnmf.l2(w, "W") + jnmf.l1(h, "H") + jnmf.l2(h, "H")
 
     compare(
-        "64 penalties, mnist, rank 20",
-        [delayed(scikit_learn_fit)(X, 20, alpha_W=w, alpha_H=h, l1_ratio=0.5) for w, h in points],
+        f"{len(points)} penalties, {name}, rank {rank}",
+        [delayed(scikit_learn_fit)(X, rank, alpha_W=w, alpha_H=h, l1_ratio=0.5) for w, h in points],
         lambda i, W, H: make(*points[i])(X, W, H),
-        lambda **options: jnmf.sweep(X, 20, make, {"on_W": alphas, "on_H": alphas}, **options).fits,
-        lambda: [jnmf.factorize(X, 20, make(*point)) for point in points],
+        lambda **options: jnmf.sweep(X, rank, make, grid, **options).fits,
+        lambda: [jnmf.factorize(X, rank, make(*point)) for point in points],
     )
 
 
 def signatures():
     X = load("pcawg_breast")
-    draws = np.random.default_rng(0).poisson(X, (100, *X.shape)).astype(np.float32)
+    draws = np.random.default_rng(0).poisson(X, (1000, *X.shape)).astype(np.float32)
     compare(
-        "100 resampled KL fits, pcawg_breast, rank 8",
+        "1,000 resampled KL fits, pcawg_breast, rank 8",
         [
             delayed(scikit_learn_fit)(draw, 8, 1, init="random", random_state=i)
             for i, draw in enumerate(draws)
         ],
         lambda i, W, H: loss(draws[i], W, H, kl=True),
-        lambda **options: jnmf.consensus(X, 8, jnmf.kl(), restarts=100, resample="counts", **options).runs,
+        lambda **options: jnmf.consensus(X, 8, jnmf.kl(), restarts=1000, resample="counts", **options).runs,
         lambda: [jnmf.factorize(draw, 8, jnmf.kl(), init="random", key=i) for i, draw in enumerate(draws)],
     )
 
@@ -96,7 +99,16 @@ def programs():
     )
 
 
+JOBS = {
+    "resamples": signatures,
+    "grid-24": lambda: penalty_grid("jasper", unit(load("jasper")), 12, (6, 4)),
+    "grid-64": lambda: penalty_grid("mnist", unit(load("mnist")[:10_000]), 20, (8, 8)),
+    "ranks": programs,
+}
+
+
 def main(arguments):
+    jobs = chosen(JOBS, arguments.cases)
     header(
         "job",
         "scikit-learn s",
@@ -104,8 +116,9 @@ def main(arguments):
         "steps",
         "ratio",
         "jnmf default s",
+        "ratio",
         "its median loss",
         "a jnmf loop s",
     )
-    for job in (signatures, penalty_grid, programs):
+    for job in jobs:
         job()

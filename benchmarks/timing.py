@@ -1,5 +1,6 @@
 """Timing, and printing what was timed."""
 
+import functools
 import time
 
 import jax
@@ -40,10 +41,31 @@ def fewest_steps(reaches, limit):
     return high
 
 
+class Run(dict):
+    """The result of `fit(tol=0, max_steps=steps)` by `steps`. Each goes on from the nearest one before it."""
+
+    def __init__(self, fit):
+        self.fit = functools.partial(fit, tol=0)
+
+    def __missing__(self, steps):
+        done = max((count for count in self if count < steps), default=0)
+        self[steps] = self.fit(max_steps=steps - done, **({"init": self[done]} if done else {}))
+        return self[steps]
+
+    def time_to(self, reaches, limit):
+        """The time and steps of one whole call, with the fewest steps for which `reaches(steps)` holds."""
+        steps = fewest_steps(reaches, limit)
+        return (np.inf if steps is None else fastest(lambda: self.fit(max_steps=steps))[0]), steps
+
+
 def time_to_reach(fit, reaches, limit=2_000):
     """The time and steps of the call `fit(tol=0, max_steps=...)` that first satisfies `reaches`."""
-    steps = fewest_steps(lambda steps: reaches(fit(tol=0, max_steps=steps)), limit)
-    return (np.inf if steps is None else fastest(lambda: fit(tol=0, max_steps=steps))[0]), steps
+    run = Run(fit)
+    return run.time_to(lambda steps: reaches(run[steps]), limit)
+
+
+def geometric_mean(ratios):
+    return np.prod(ratios) ** (1 / len(ratios))
 
 
 def ratio(slow, fast):

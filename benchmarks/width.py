@@ -13,7 +13,7 @@ from sklearn.neighbors import kneighbors_graph
 
 import jnmf
 
-from .cases import goal, load, loss, planted, scattered, tfidf, unit
+from .cases import chosen, goal, load, loss, planted, scattered, tfidf, unit
 from .peers import scikit_learn_fit
 from .timing import fastest, header, once, ratio, row, time_to_reach
 
@@ -113,31 +113,38 @@ def builders():
     )
 
 
-def files(folder):
-    X = planted(10_000, 200, 10)
-    for name, values in [("counts", (10 * X).astype(int)), ("decimals", X)]:
-        path = folder / f"{name}.csv"
-        pd.DataFrame(values).add_prefix("x").add_prefix("s", axis=0).to_csv(path)
-        calls = functools.partial(pd.read_csv, path, index_col=0), functools.partial(jnmf.io.read, path)
-        yield f"io.read, 2M {name} as CSV", "pandas", *calls
-    model = jnmf.Model.from_data(X, 10)
-    yield (
-        "save",
-        "NumPy, compressed",
-        lambda: np.savez_compressed(folder / "factors.npz", model.fit.W, model.fit.H),
-        lambda: jnmf.save(folder / "model.jnmf", model),
-    )
+def files():
+    with tempfile.TemporaryDirectory() as folder:
+        X = planted(10_000, 200, 10)
+        for name, values in [("counts", (10 * X).astype(int)), ("decimals", X)]:
+            path = Path(folder, f"{name}.csv")
+            pd.DataFrame(values).add_prefix("x").add_prefix("s", axis=0).to_csv(path)
+            calls = functools.partial(pd.read_csv, path, index_col=0), functools.partial(jnmf.io.read, path)
+            yield f"io.read, 2M {name} as CSV", "pandas", *calls
+        model = jnmf.Model.from_data(X, 10)
+        yield (
+            "save",
+            "NumPy, compressed",
+            lambda: np.savez_compressed(Path(folder, "factors.npz"), model.fit.W, model.fit.H),
+            lambda: jnmf.save(Path(folder, "model.jnmf"), model),
+        )
+
+
+def fits():
+    header("fit", "scikit-learn s", "to its loss", "at the defaults", "jnmf's loss", "first call s")
+    for name, data, rank, kl in FITS:
+        fit_row(name, data(), rank, kl)
 
 
 def main(arguments):
     warnings.simplefilter("ignore")
-    header("fit", "scikit-learn s", "to its loss", "at the defaults", "jnmf's loss", "first call s")
-    for name, data, rank, kl in FITS:
-        fit_row(name, data(), rank, kl)
-    header("feature", "peer", "peer ms", "jnmf ms", "ratio")
-    with tempfile.TemporaryDirectory() as folder:
-        for group in (transforms(), layer(), builders(), files(Path(folder))):
-            for name, peer, theirs, ours in group:
-                once(ours)
-                theirs, ours = fastest(theirs)[0], fastest(ours)[0]
-                row(name, peer, 1e3 * theirs, 1e3 * ours, ratio(theirs, ours))
+    groups = chosen({f.__name__: f for f in (fits, transforms, layer, builders, files)}, arguments.cases)
+    if fits in groups:
+        fits()
+    if features := [group for group in groups if group is not fits]:
+        header("feature", "peer", "peer ms", "jnmf ms", "ratio")
+    for group in features:
+        for name, peer, theirs, ours in group():
+            once(ours)
+            theirs, ours = fastest(theirs)[0], fastest(ours)[0]
+            row(name, peer, 1e3 * theirs, 1e3 * ours, ratio(theirs, ours))
