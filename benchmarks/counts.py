@@ -27,6 +27,8 @@ SETTLED = 2e-5
 LEAST_SECONDS, MOST_SECONDS = 2, 25
 # Where 100 steps of fastTopics end on pbmc_facs-kl: 0.11% below the default fit of jnmf 0.2.1.
 FASTTOPICS_LOSS = (1 - 0.0011) * 5_319_058
+# The most steps that jnmf may take to get there.
+FASTTOPICS_LIMIT = 256
 # The baseline's jnmf is imported before this clone is on the path.
 PROGRAM = f"""
 import pickle, sys, jnmf
@@ -108,9 +110,11 @@ def compare(case, baseline):
 def to_fasttopics(case):
     X = case.data()
     run = Run(functools.partial(jnmf.factorize, X, case.rank, jnmf.kl()))
-    seconds, steps = run.time_to(lambda n: loss(X, run[n].W, run[n].H, kl=True) <= FASTTOPICS_LOSS, 256)
-    header("case", "the loss of fastTopics' 100 steps", "jnmf s to it, from its own start", "steps")
-    row(case.name, f"{FASTTOPICS_LOSS:,.0f}", "not reached" if steps is None else seconds, steps or "-")
+    gap = functools.cache(lambda steps: loss(X, run[steps].W, run[steps].H, kl=True) / FASTTOPICS_LOSS - 1)
+    seconds, steps = run.time_to(lambda steps: gap(steps) <= 0, FASTTOPICS_LIMIT)
+    header("case", "jnmf s from its own start to the loss of fastTopics' 100 steps", "steps", "jnmf's loss")
+    taken = steps or FASTTOPICS_LIMIT
+    row(case.name, seconds if steps else "not reached", taken, f"{gap(taken):+.3%}")
 
 
 def main(arguments):
