@@ -1,5 +1,7 @@
 """NMF as a layer of an Equinox model."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import equinox as eqx
@@ -7,14 +9,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_batching import custom_vmap
 from jaxtyping import Float
 
 from .fit import Fit, transform
 from .inputs import KeyLike, as_real, read_key, whole_number
-from .objectives import FROBENIUS, Norm, Objective, Pin, Term, as_objective, pinned_norm
+from .numerics import is_traced
+from .objectives import FROBENIUS, W_SIDE, Norm, Objective, Pin, Term, as_objective, pinned_norm
 from .programs import alike
 
 __all__ = ["NMFLayer"]
+
+Solve = Callable[[Array, Array], Array]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,4 +99,34 @@ class NMFLayer(eqx.Module):
             )
         objective = self.objective() if objective is None else as_objective(objective)
         # Earlier layers may give negative values, which is no fault where the loss can take them.
-        return transform(x[None], self.H, objective, allow_negative=objective.loss.takes_negative)[0]
+        solve = functools.partial(
+            transform, objective=objective, allow_negative=objective.loss.takes_negative
+        )
+        H = self.H
+        if is_traced(x) and is_traced(H) and _treats_rows_alone(objective):
+            return _merging_batches(solve)(x[None], H)[0]
+        return solve(x[None], H)[0]
+
+
+def _treats_rows_alone(objective: Objective) -> bool:
+    """Whether it is certain to be the same for every example, and to join none to another."""
+    separable = all(term.separable for term in objective.penalties if W_SIDE in term.sides)
+    return separable and not objective.has_functions and not is_traced(objective)
+
+
+def _merging_batches(solve: Solve) -> Solve:
+    """`solve(X, H)`, which under `vmap` takes the examples as the rows of one `X`. That is ten times as fast.
+
+    Derivatives are those of `solve`, since each example needs its own.
+    """
+    merging = custom_vmap(lambda X, H: solve(X, H))
+
+    @merging.def_vmap
+    def batch(size: int, batched: list[bool], X: Array, H: Array) -> tuple[Array, bool]:
+        if batched[1] or not size:  # each has its own dictionary, or there are none
+            return jax.vmap(solve, [0 if each else None for each in batched])(X, H), True
+        return merging(X.reshape(-1, X.shape[-1]), H).reshape(*X.shape[:-1], len(H)), True
+
+    differentiable = eqx.filter_custom_jvp(lambda X, H: merging(X, H))
+    differentiable.def_jvp(functools.partial(eqx.filter_jvp, solve))
+    return differentiable

@@ -20,6 +20,27 @@ def test_a_layer_from_a_fit_gives_the_fits_coefficients():
         layer(noisy())
 
 
+@pytest.mark.parametrize(
+    "objective", [jnmf.frobenius(), jnmf.kl() + jnmf.l1(0.1, "W")], ids=["squared", "kl"]
+)
+def test_compiled_batches_give_each_example_its_own_result(objective):
+    layer, X = jnmf.nn.NMFLayer(20, RANK, objective, key=0), noisy().copy()
+    expected = np.array([layer(x) for x in X])
+    X[3, 0] = np.nan
+    found = jax.jit(jax.vmap(jax.vmap(layer)))(X.reshape(5, 6, 20)).reshape(30, RANK)
+    assert np.isnan(found[3]).all()
+    assert distance(np.delete(found, 3, axis=0), np.delete(expected, 3, axis=0)) < 1e-4
+
+
+def test_examples_can_have_their_own_dictionaries_and_gradients():
+    layers, X = [jnmf.nn.NMFLayer(20, RANK, key=key) for key in (0, 1)], noisy()[:2]
+    stacked = jax.tree.map(lambda *leaves: np.stack(leaves), *layers)
+    found = jax.jit(jax.vmap(lambda layer, x: layer(x)))(stacked, X)
+    assert distance(found, [layer(x) for layer, x in zip(layers, X, strict=True)]) < 1e-4
+    by_layer = jax.jit(jax.vmap(jax.grad(lambda x: layers[0](x).sum())))(X)
+    assert distance(by_layer, jax.grad(lambda X: jnmf.transform(X, layers[0].H).sum())(X)) < 1e-3
+
+
 def test_training_recovers_a_dictionary_and_keeps_it_valid():
     W, H = planted()
     X, layer, optimizer = W @ H, jnmf.nn.NMFLayer(20, RANK, key=0), optax.adam(0.02)
