@@ -29,6 +29,8 @@ from .naming import keeping_names
 
 # The inverse density of the loneliest sample is at most about 1 / this times the typical one.
 DENSITY_FLOOR = 0.01
+# A block of about so many entries stays in the cache.
+BLOCK_CELLS, LEAST_BLOCK_ROWS = 2**16, 64
 
 
 @keeping_names
@@ -86,7 +88,7 @@ def variance(X: MatrixLike, per: str = "feature") -> np.ndarray:
     if scipy.sparse.issparse(X):
         spread = np.maximum((X * X).mean(axis=axis) - X.mean(axis=axis) ** 2, 0)
     else:
-        spread = X.var(axis=axis)
+        spread = _squared_deviations(X.T if axis else X)
     return np.expand_dims(_shares(spread), axis)
 
 
@@ -187,6 +189,13 @@ def neighbourhood(
     sigma = (X.std() or 1) if sigma is None else scalar(sigma, "sigma")
     support = np.asarray(agreement(graph, X if side == W_SIDE else X.T, sigma, np.inf, 1.0)[1])
     return support if side == W_SIDE else support.T
+
+
+def _squared_deviations(X: np.ndarray) -> np.ndarray:
+    """Their sum in each column. `X.var` would fill a second `X`, which takes longer than the arithmetic."""
+    mean, rows = X.mean(axis=0), max(BLOCK_CELLS // X.shape[1], LEAST_BLOCK_ROWS)
+    blocks = (X[start : start + rows] - mean for start in range(0, len(X), rows))
+    return sum((np.einsum("ij,ij->j", block, block) for block in blocks), np.zeros_like(mean))
 
 
 def _shares(scores: np.ndarray) -> np.ndarray:

@@ -21,6 +21,13 @@ def dense(weights, X=X):
     ).T
 
 
+@pytest.mark.parametrize(("per", "axis"), [("feature", 0), ("sample", 1)])
+def test_the_variance_of_large_data_keeps_its_digits_far_from_zero(per, axis):
+    data = 1e8 + np.random.default_rng(0).random((700, 300))
+    spread = data.var(axis, keepdims=True)
+    np.testing.assert_allclose(jnmf.weights.variance(data, per), spread / spread.sum(), rtol=1e-10)
+
+
 @pytest.mark.parametrize("storage", [np.asarray, scipy.sparse.csr_array])
 def test_builders_equal_their_formulas(storage):
     data = storage(X)
