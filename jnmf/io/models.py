@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import jax
 import numpy as np
@@ -87,8 +88,12 @@ def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None 
     }
     arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
     arrays |= {"history_steps": fit.history.steps, "history_values": fit.history.values}
-    with replacing(Path(path)) as file:
-        np.savez_compressed(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **arrays)
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    # The level of `np.savez_compressed` takes nearly twice as long, to make factors 2% smaller.
+    with replacing(Path(path)) as file, ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
 
 
 def load(path: PathLike, functions: dict[str, Callable[..., object]] | None = None) -> Model:

@@ -154,11 +154,11 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         jnmf.save(path, fit)
     path.write_text("old")
 
-    def full_disk(file, **_):
+    def full_disk(file, _):
         file.write(b"half")
         raise OSError("no space")
 
-    monkeypatch.setattr(np, "savez_compressed", full_disk)
+    monkeypatch.setattr(np, "save", full_disk)
     with pytest.raises(OSError, match="no space"):
         jnmf.save(path, fit, jnmf.frobenius())
     assert [p.read_text() for p in tmp_path.iterdir()] == ["old"]
