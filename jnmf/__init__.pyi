@@ -28,7 +28,7 @@ from .objectives import (
     simplex,
     weighted_graph,
 )
-from .solvers import ALS, HALS, MultiplicativeUpdates, ProjectedGradient, Solver
+from .solvers import ALS, HALS, MultiplicativeUpdates, Newton, ProjectedGradient, Solver
 from .workflows import CheckpointError, consensus, error_graph_nmf, factorize_stream, select_rank, sweep, tune
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "Model",
     "MultiplicativeUpdates",
     "NameMatchError",
+    "Newton",
     "Objective",
     "Penalty",
     "ProjectedGradient",

@@ -18,7 +18,7 @@ from .tiles import Rows, in_tiles
 # them, since each turn of a loop costs it more than a component's own kernels.
 BLOCK = 8
 # The rank from which blocks pay on a CPU.
-BLOCKS_ON_CPU = 64
+BLOCKS_ON_CPU = 48
 
 
 class Coupling(NamedTuple):

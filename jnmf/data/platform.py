@@ -19,6 +19,8 @@ MAX_BATCH = 256
 LARGE_FACTOR, FACTOR_TILE = 2**22, 2**17
 # The most rows that `across` sums directly.
 MANY_ROWS = 2**12
+# The highest rank at which a product is a cheap way to transpose.
+FEW_COMPONENTS = 128
 
 
 def on_cpu(device: Device | Sharding | None = None) -> bool:
@@ -75,6 +77,13 @@ def across(F: Array) -> Array:
     if on_cpu() and F.shape[1] > MANY_ROWS:
         return dot("k,kn->n", jnp.ones(len(F), F.dtype), F)
     return F.sum(axis=0)
+
+
+def transposed(lines: Array) -> Array:
+    """`lines.T`. XLA would transpose many rows again in each kernel that reads them, but not after a product."""
+    if on_cpu() and lines.ndim == 2 and len(lines) > MANY_ROWS and lines.shape[1] <= FEW_COMPONENTS:
+        return dot("kl,nl->kn", jnp.eye(lines.shape[1], dtype=lines.dtype), lines)
+    return lines.T
 
 
 def tile_cells() -> int:

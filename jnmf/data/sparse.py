@@ -15,7 +15,7 @@ from jax.typing import DTypeLike
 from ..numerics import Factor, PerRow, dot, indicator
 from .layout import Chunks, Slots, take, take_slots
 from .matrix import Matrix, Sum, Tile, evaluate, reduce_tiles
-from .platform import on_cpu, tile_chunks
+from .platform import on_cpu, tile_chunks, transposed
 from .tiles import Rows, window
 
 # In a smaller tile, fused products save less than they take to compile.
@@ -173,7 +173,7 @@ class Sparse(Matrix):
 
         totals = [jnp.zeros((len(Ft), *(() if o is None else o.shape[1:])), F.dtype) for o in ontos]
         if size == count:
-            return [total.T for total in add_tile(totals, part)[0]]
+            return list(map(transposed, add_tile(totals, part)[0]))
         tiles = jax.tree.map(lambda a: a.reshape(-1, size, *a.shape[1:]), part)
         if self.first is None:
             totals, _ = lax.scan(jax.checkpoint(add_tile, prevent_cse=False), totals, tiles)
@@ -186,7 +186,7 @@ class Sparse(Matrix):
                 lambda i, totals: add_tile(totals, jax.tree.map(lambda a: a[i], tiles))[0],
                 totals,
             )
-        return [total.T for total in totals]
+        return list(map(transposed, totals))
 
     def _add_rows(self, total: Array, chunks: Chunks, sums: Array) -> Array:
         rows, mode = chunks.rows, "promise_in_bounds"

@@ -94,13 +94,17 @@ def _by_newton_steps(
     def solve(subproblem: Subproblem, by_row: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
         F, unsolved, unsure = by_row
 
-        def finished() -> tuple[Factor, Array, Array]:
+        def finished(carry: tuple[Flag, Factor, Array]) -> tuple[Flag, Factor, Array]:
+            _, F, unsolved = carry
             rows = subproblem.pooled(unsure) > 0
             new, left = finish_rows(subproblem, scales, F, rows, tol, jnp.minimum(limit, FINISH_LIMIT))
             new = with_exact_zeros(subproblem, new, limit > 0)
-            return jnp.where(rows, new, F), jnp.where(unsure, left[0], unsolved), unsure
+            return jnp.array(False), jnp.where(rows, new, F), jnp.where(unsure, left[0], unsolved)
 
-        return lax.cond(unsure.sum(dtype=F.dtype) > 0, finished, lambda: by_row)
+        # A loop and not a `cond`, which under `vmap` would always run, and factorize H once for each row.
+        needed = unsure.sum(dtype=F.dtype) > 0
+        _, F, unsolved = lax.while_loop(lambda carry: carry[0], finished, (needed, F, unsolved))
+        return F, unsolved, unsure
 
     return problem.by_rows(W_SIDE, (found.W, H), solve)(found[:3])[:2]
 

@@ -28,7 +28,7 @@ from ..objectives import (
     pinned_norm,
 )
 from ..programs import Record, program
-from ..solvers import Momentum, Solver, as_move, default_solver, even_start, solve_rows
+from ..solvers import Momentum, MultiplicativeUpdates, Solver, as_move, default_solver, even_start, solve_rows
 from .arguments import read_fixed
 from .coefficients import ROW_LIMIT, solve_W
 from .starts import hashed_noise
@@ -82,7 +82,8 @@ class Online(Record):
 
     @property
     def solver(self) -> Solver:
-        return default_solver(self.objective)
+        """A summary bounds a divergence in the way that multiplicative updates minimise."""
+        return default_solver(self.objective) if self.objective.loss.squared else MultiplicativeUpdates()
 
     def _positive(self, H: Factor, share: float | None = None) -> Factor:
         if not self.objective.loss.squared:  # a summary forgets what pulls on an entry that is zero

@@ -1,5 +1,6 @@
 """The built-in losses."""
 
+import abc
 from typing import ClassVar
 
 import equinox as eqx
@@ -48,6 +49,10 @@ class Divergence(SplitLoss):
     def derivative(self, x: Array, y: Array) -> Array:
         return self.push(x, y) - self.pull(x, y)
 
+    @abc.abstractmethod
+    def newton_curvature(self, x: Array, y: Array) -> Array:
+        """The second derivative where `y = x`, and elsewhere a non-negative one that is safe to step by."""
+
     def parts(self, X: Matrix, F: Factor, G: Factor, *more: Sum) -> tuple[Array, ...]:
         """The two parts of the gradient, and any `more` sums from the same pass."""
         return X.reduce(F, G, Sum(self.push, G), Sum(self.pull, G), *more)
@@ -56,6 +61,10 @@ class Divergence(SplitLoss):
 def _apart(a: Array, b: Array) -> Array:
     """`a`, but at least a vanishing share of `b`: a floor with no units and no batch."""
     return at_least(a, at_least(epsilon(a) ** 2 * b, tiny(a)))
+
+
+def _finite(a: Array) -> Array:
+    return jnp.minimum(a, jnp.finfo(a.dtype).max)
 
 
 @jax.custom_jvp
@@ -84,6 +93,9 @@ class KullbackLeibler(Divergence):
     def pull(self, x: Array, y: Array) -> Array:
         # At `x = 0` the derivative by `x` is one-sided and unbounded. It is taken as zero.
         return jnp.where(x > 0, quotient(x, _apart(y, x)), 0)
+
+    def newton_curvature(self, x: Array, y: Array) -> Array:
+        return _finite(divide(self.pull(x, y) ** 2, x))
 
     def parts(self, X: Matrix, F: Factor, G: Factor, *more: Sum) -> tuple[Array, ...]:
         return X.project_weights(G), *X.reduce(F, G, Sum(self.pull, G, VANISHES), *more)
@@ -128,6 +140,11 @@ class BetaDivergence(Divergence):
     def pull(self, x: Array, y: Array) -> Array:
         return quotient(x, y) * self.push(x, y)
 
+    def newton_curvature(self, x: Array, y: Array) -> Array:
+        # The true one is negative far above the data if β < 1, and far below it if β > 2.
+        push, pull = self.push(x, y), self.pull(x, y)
+        return _finite(quotient(jnp.maximum((self.beta - 1) * push + (2 - self.beta) * pull, pull), y))
+
     def size(self, X: Matrix) -> Size:
         return Size(X.apply(Sum(lambda x, y: x * self.push(x, x)), shifted=True))
 
@@ -171,6 +188,9 @@ class Huber(Divergence):
 
     def pull(self, x: Array, y: Array) -> Array:
         return self._trust(x, y) * jnp.where(x < 0, 0, x)
+
+    def newton_curvature(self, x: Array, y: Array) -> Array:
+        return self._trust(x, y)
 
     def size(self, X: Matrix) -> Size:
         return Size(X.row_sums(lambda x: 2 * self.entry(x, jnp.zeros_like(x))))

@@ -11,12 +11,12 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Float
 
 from ..data import Matrix, Reweighted, Rows, Stored, light_program
-from ..numerics import ROUNDING, Factor, Flag, PerRow, Tree, divide, epsilon, mean_of_positive, root
+from ..numerics import ROUNDING, Factor, Flag, PerRow, Tree, epsilon, root
 from ..programs import array_module, fetch, is_tracing, possibly, program, split_arrays
 from .feasible import Feasible, Fixed
 from .losses import Divergence
 from .missing import NewRows, Shrinkage, Slopes
-from .row_losses import RowLoss, ShrunkRowLoss, SplitRowLoss, SquaredRowLoss
+from .row_losses import RowLoss, ShrunkRowLoss, SplitRowLoss, SquaredRowLoss, column_scales
 from .scale import Norm, Pin
 from .sides import H_SIDE, SIDES, W_SIDE, Pair
 from .sizes import Size
@@ -108,15 +108,17 @@ class Problem:
 
     def subproblem(self, side: int, pair: Pair) -> Subproblem:
         X, G, size = (self.X if side == W_SIDE else self.X.T), pair[1 - side], self.sizes[side]
+        weights = self.weight_sums and self.weight_sums[1 - side]
         loss: RowLoss
         if self.loss.squared:
-            loss = SquaredRowLoss.of(self.loss, X, G, size, self.weight_sums and self.weight_sums[1 - side])
+            loss = SquaredRowLoss.of(self.loss, X, G, size, weights)
         elif isinstance(self.loss, Divergence):
-            loss = SplitRowLoss(self.loss, X, G, size)
+            loss = SplitRowLoss(self.loss, X, G, size, column_weights=weights)
         else:
-            loss = RowLoss(self.loss, X, G, size)
+            loss = RowLoss(self.loss, X, G, size, column_weights=weights)
         if self.shrinkage is not None and (slopes := self.slopes_at(pair)):
-            loss = ShrunkRowLoss(self.loss, X, G, size, loss, self.shrinkage.cells_of(side, G), slopes)
+            cells = self.shrinkage.cells_of(side, G)
+            loss = ShrunkRowLoss(self.loss, X, G, size, loss, cells, slopes, column_weights=weights)
         penalties = self.objective.penalties
         pin = self.pin if side == H_SIDE and penalties else None
         own = tuple(term for term in penalties if pin is not None or side in term.sides)
@@ -148,15 +150,7 @@ class Problem:
         return functools.partial(fn, self.subproblem(side, pair))
 
     def feature_scales(self, H: Factor) -> Float[Array, "1 features"]:
-        """How much an error in each feature counts: the root of the loss's curvature, up to a factor."""
-        scales = jnp.ones_like(H[0])
-        if not self.loss.squared:
-            typical = divide(H, H.sum(axis=1, keepdims=True)).mean(axis=0)
-            scales = self.loss.stiffness(typical + mean_of_positive(typical))
-        if self.weight_sums is not None:
-            weights = self.weight_sums[H_SIDE]
-            scales *= jnp.where(weights > 0, weights, mean_of_positive(weights))
-        return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
+        return column_scales(self.loss, H, self.weight_sums and self.weight_sums[H_SIDE])
 
     def pinned(self, pair: Pair, before: Pair | None = None) -> Pair:
         """At the pinned scale. A row of `H` that died gets its direction from `before` back, and a chance."""

@@ -1,13 +1,14 @@
 """A loss as a function of one factor, with the other held fixed. It is a sum over rows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from ..data import Matrix, Sum, across
-from ..numerics import Factor, Gram, PerRow, diagonal_of, divide, dot, epsilon, root
+from ..numerics import Factor, Gram, PerRow, diagonal_of, divide, dot, epsilon, mean_of_positive, root
 from .losses import Divergence
 from .missing import MissingCells, Slopes
 from .sizes import Size
@@ -29,6 +30,17 @@ def above_tangent(by_values: Array, by_gradients: Array, size: Array) -> tuple[A
     return jnp.where(short, by_gradients, by_values), rounded
 
 
+def column_scales(loss: LossTerm, G: Factor, weights: PerRow | None) -> Float[Array, "1 columns"]:
+    """How much an error in each column counts: the root of the loss's curvature, up to a factor."""
+    scales = jnp.ones_like(G[0])
+    if loss.barrier:
+        typical = dot("k,km->m", divide(1 / len(G), G.sum(axis=1)), G)
+        scales = loss.stiffness(typical + mean_of_positive(typical))
+    if weights is not None:
+        scales *= jnp.where(weights > 0, weights, mean_of_positive(weights))
+    return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
+
+
 @dataclass(frozen=True)
 class RowLoss:
     """The loss of each row of `X` as a function of `F`, for the other factor `G`."""
@@ -37,6 +49,18 @@ class RowLoss:
     X: Matrix
     G: Factor
     size: Size
+    # The total weight of each column of `X`, if there are weights.
+    column_weights: PerRow | None = field(default=None, kw_only=True)
+
+    @property
+    def gram(self) -> Gram:
+        """The shape of the rows' Hessians. One for each row would take `rank` times the work and memory."""
+        return self.X.gram(self.G * column_scales(self.loss, self.G, self.column_weights))
+
+    def expansion(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        """The gradient, the curvature for a Newton step, and that of `survey`."""
+        curvature = self.curvature(F)
+        return self.gradient(F), curvature, curvature
 
     def values(self, F: Factor) -> PerRow:
         return self.X.reduce(F, self.G, self.loss.entries)[0]
@@ -96,6 +120,14 @@ class SplitRowLoss(RowLoss):
         push, pull = self.loss.parts(self.X, F, self.G)
         return push, pull, self._bounded_curvature(F, push, pull)
 
+    def expansion(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        bends = self.loss.sum_of(self.loss.newton_curvature, self.G**2, 2)
+        push, pull, curvature = self.loss.parts(self.X, F, self.G, bends)
+        bounded = self._bounded_curvature(F, push, pull)
+        # Far below the data, a Newton step would only double an entry. At `push / F` it is multiplicative.
+        highest = divide(push, F, jnp.finfo(F.dtype).max)
+        return push - pull, jnp.maximum(jnp.fmin(curvature, highest), bounded), bounded
+
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         push, pull, values = self.loss.parts(self.X, F, self.G, self.loss.entries)
         return values, push - pull, self._bounded_curvature(F, push, pull)
@@ -103,23 +135,21 @@ class SplitRowLoss(RowLoss):
 
 @dataclass(frozen=True)
 class SquaredRowLoss(RowLoss):
-    """A squared loss. Row `i` has the Hessian `G diag(Ωᵢ) Gᵀ`, whose diagonal is `diagonal[:, i]`.
+    """A squared loss. Row `i` has the Hessian `G diag(Ωᵢ) Gᵀ`, which without weights is `gram`."""
 
-    With weights, `gram` is only the shape of those Hessians, to be rescaled to each diagonal: a
-    Gram matrix per row would take `rank` times the work and memory.
-    """
-
-    gram: Gram
     cross: Factor
     diagonal: Array
+    exact_gram: Gram | None
 
     @classmethod
     def of(cls, loss: LossTerm, X: Matrix, G: Factor, size: Size, column_weights: PerRow | None) -> Self:
-        if column_weights is None:
-            exact = X.gram(G)
-            return cls(loss, X, G, size, exact, X.project(G), diagonal_of(exact))
-        shape = X.gram(G * root(column_weights)[None])
-        return cls(loss, X, G, size, shape, X.project(G), X.project_weights(G**2))
+        gram = X.gram(G) if column_weights is None else None
+        diagonal = X.project_weights(G**2) if gram is None else diagonal_of(gram)
+        return cls(loss, X, G, size, X.project(G), diagonal, gram, column_weights=column_weights)
+
+    @property
+    def gram(self) -> Gram:
+        return super().gram if self.exact_gram is None else self.exact_gram
 
     def hessian_times(self, F: Factor) -> Factor:
         if self.X.weighted:
@@ -185,6 +215,11 @@ class ShrunkRowLoss(RowLoss):
         gradient = self._mixed(gradient, self.missing.gradient_onto(F, self.G))
         return values, gradient, self._mixed(curvature, self.missing.curvature())
 
+    def expansion(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+        gradient, *curvatures = self.observed.expansion(F)
+        newton, judging = (self._mixed(curvature, self.missing.curvature()) for curvature in curvatures)
+        return self._mixed(gradient, self.missing.gradient_onto(F, self.G)), newton, judging
+
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         missing = self.missing.split(F)
         push, pull, curvature = map(self._mixed, self.observed.split(F), missing)
@@ -196,11 +231,6 @@ class ShrunkRowLoss(RowLoss):
         excess, size = self.observed.excess(F, change, self.observed.gradient(F))
         bent = self.missing.squares(change, self.G) / 2
         return self._mixed(excess, bent), self._mixed(size, bent)
-
-    @property
-    def gram(self) -> Array:
-        assert isinstance(self.observed, SquaredRowLoss)
-        return self.observed.gram
 
     def along(self, change: Factor) -> PerRow:
         assert isinstance(self.observed, SquaredRowLoss)

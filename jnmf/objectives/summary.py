@@ -65,7 +65,7 @@ class Summary(NamedTuple):
         if isinstance(loss, Divergence):
             return replace(blank, loss=Bound(loss, X, G, size, self))
         return replace(
-            blank, loss=SquaredRowLoss(loss, X, G, size, self.push, self.pull, diagonal_of(self.push))
+            blank, loss=SquaredRowLoss(loss, X, G, size, self.pull, diagonal_of(self.push), self.push)
         )
 
 

@@ -9,7 +9,7 @@ from jaxtyping import PyTree
 
 from ..data import across
 from ..numerics import Factor, PerRow
-from ..objectives import Objective, Subproblem
+from ..objectives import Objective, Subproblem, simplex_axes
 from ..programs import Record, same_shapes
 
 
@@ -97,6 +97,12 @@ class BuiltIn(Solver):
 def is_built_in(solver: Solver) -> bool:
     """A user's subclass of a built-in solver is the user's."""
     return BuiltIn in type(solver).__bases__
+
+
+def refusal_of_simplex(objective: Objective) -> str | None:
+    """For solvers that change one entry of a row at a time."""
+    projected = any(axis is not None for axis in simplex_axes(objective))
+    return "it cannot keep a simplex on W" if projected else None
 
 
 def as_move(subproblem: Subproblem, F: Factor, memory: PyTree, result: PyTree) -> tuple[Move, PyTree]:

@@ -6,9 +6,10 @@ from .base import Solver, is_built_in
 from .gradient import ProjectedGradient
 from .hals import HALS
 from .multiplicative import MultiplicativeUpdates
+from .newton import Newton
 
-# Fastest first. The last two take the same extra cases, and ALS is never the faster.
-SOLVERS: tuple[Solver, ...] = (HALS(), MultiplicativeUpdates(), ProjectedGradient(), ALS())
+# Fastest first. The first three leave no case to the others.
+SOLVERS: tuple[Solver, ...] = (HALS(), Newton(), ProjectedGradient(), MultiplicativeUpdates(), ALS())
 
 
 def default_solver(objective: Objective) -> Solver:

@@ -8,8 +8,8 @@ from jax import Array
 from jaxtyping import Int
 
 from ..numerics import Factor, at_least, divide, is_traced, tiny
-from ..objectives import Objective, ShrunkRowLoss, SplitLoss, Subproblem, simplex_axes
-from .base import BuiltIn, Move
+from ..objectives import Objective, ShrunkRowLoss, SplitLoss, Subproblem
+from .base import BuiltIn, Move, refusal_of_simplex
 from .damping import damped, verified
 
 # An entry near zero that should grow takes at least this share of a Newton step.
@@ -28,7 +28,7 @@ class Memory(NamedTuple):
 
 
 class MultiplicativeUpdates(BuiltIn):
-    """`F ← F ∘ (pull / push)^γ`, for the gradient `push − pull`. The default for KL and its kin.
+    """`F ← F ∘ (pull / push)^γ`, for the gradient `push − pull`.
 
     With `accelerate=False` these are exactly Lee and Seung's (2001) updates. Acceleration adds
     momentum on the logarithm of the factors, and lifts entries that are stuck near zero.
@@ -45,9 +45,7 @@ class MultiplicativeUpdates(BuiltIn):
     def refusal(self, objective: Objective) -> str | None:
         if not isinstance(objective.loss, SplitLoss):
             return f"it needs a built-in loss, not {objective.loss.name}"
-        if any(axis is not None for axis in simplex_axes(objective)):
-            return "it cannot keep a simplex on W"
-        return None
+        return refusal_of_simplex(objective)
 
     def init(self, subproblem: Subproblem, F: Factor) -> Memory:
         none = (F < 0).astype(jnp.uint8)  # which, unlike a constant, is sharded as F is
