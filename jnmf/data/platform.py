@@ -80,7 +80,7 @@ def across(F: Array) -> Array:
 
 
 def transposed(lines: Array) -> Array:
-    """`lines.T`. XLA would transpose many rows again in each kernel that reads them, but not after a product."""
+    """`lines.T`. XLA redoes a plain transpose in each kernel that reads it, but stores a product."""
     if on_cpu() and lines.ndim == 2 and len(lines) > MANY_ROWS and lines.shape[1] <= FEW_COMPONENTS:
         return dot("kl,nl->kn", jnp.eye(lines.shape[1], dtype=lines.dtype), lines)
     return lines.T

@@ -25,7 +25,7 @@ from ..solvers import (
     with_exact_zeros,
 )
 
-# The solver's half-steps that a solve may take, and the Newton steps that may finish it.
+# The solver's half-steps that a solve may take, and the active-set steps that may finish it.
 ROW_LIMIT, FINISH_LIMIT = 500, 200
 # The same residual means a larger error as components grow less independent, so below `SAFE` the tolerance
 # shrinks with that. Below `DEPENDENT`, rounding hides the error, and a few half-steps only give a start.
@@ -38,7 +38,7 @@ ONE_AT_A_TIME = threading.Lock()
 
 
 class Solution(NamedTuple):
-    """`W`, its `unsolved` rows, and those that Newton steps should finish."""
+    """`W`, its `unsolved` rows, and those that active-set steps should finish."""
 
     W: Factor
     unsolved: Bool[Array, " rows"]
@@ -55,10 +55,10 @@ def solve_W(
     """
     solver = precise_solver(solver, problem.objective)
     found = _by_half_steps(problem, solver, pair, tol, limit, warm)
-    # Newton steps are seldom needed, and take as long to compile as all the rest of a fit.
+    # Active-set steps are seldom needed, and take as long to compile as all the rest of a fit.
     if is_built_in(solver) and possibly(found.any_unsure):
         with contextlib.nullcontext() if is_tracing() else ONE_AT_A_TIME:
-            return jax.block_until_ready(_by_newton_steps(problem, found, pair[H_SIDE], tol, limit))
+            return jax.block_until_ready(_by_active_sets(problem, found, pair[H_SIDE], tol, limit))
     return found.W, found.unsolved
 
 
@@ -86,7 +86,7 @@ def _by_half_steps(
 
 
 @large_program
-def _by_newton_steps(
+def _by_active_sets(
     problem: Problem, found: Solution, H: Factor, tol: Real, limit: Count
 ) -> tuple[Factor, Array]:
     scales = problem.feature_scales(H)

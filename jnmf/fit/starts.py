@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool
 
 from ..data import Matrix
-from ..numerics import Count, Factor, Gram, divide, dot, epsilon, indicator, root
+from ..numerics import Count, Factor, Gram, PerRow, divide, dot, epsilon, gram, indicator, root
 from ..objectives import H_SIDE, W_SIDE, KullbackLeibler, Pair, Problem
 from ..programs import program
 from ..solvers import even_start
@@ -18,6 +18,10 @@ OVERSAMPLING = 10
 SETTLED, MAX_POWER_STEPS = 1e-2, 8
 # The share of its size that an entry keeps where a start has no use for it.
 FAINT = 1e-3
+# The rounds of a rotation, and the steps by which each makes its matrix orthogonal.
+ROTATIONS, ORTHOGONALISING_STEPS = 12, 8
+# Where zeros are a trap, entries of a rotated start are raised to this share of their component's mean.
+ROTATED_FLOOR = 0.1
 
 
 def _in_use(problem: Problem, rank: int) -> Bool[Array, "rank 1"] | np.ndarray:
@@ -43,23 +47,57 @@ def _line_scales(problem: Problem) -> tuple[Array | int, Array | int]:
     )
 
 
-def nndsvd(problem: Problem, rank: int) -> Pair:
-    """The larger non-negative part of each singular pair (Boutsidis and Gallopoulos 2008)."""
+def from_svd(problem: Problem, rank: int, rotated: bool) -> Pair:
+    """The larger non-negative part of each singular pair (NNDSVD; Boutsidis and Gallopoulos 2008).
+
+    If the pairs are first `rotated` towards non-negative ones, much less of them is cut off.
+    """
     scales = _line_scales(problem)
+    if rotated and isinstance(problem.loss, KullbackLeibler):
+        scales = (
+            scales[0] * _tempering(problem.sizes[W_SIDE].mass),
+            scales[1] * _tempering(problem.sizes[H_SIDE].mass),
+        )
     U, values, V = leading_svd(problem.X.unweighted(), rank, _in_use(problem, rank).sum(), scales)
+    values = values * _in_use(problem, rank)
 
     # The vectors have unit length, so the negative part is what the positive part leaves.
-    a, b = ((jnp.maximum(F, 0) ** 2).sum(axis=1, keepdims=True) for F in (U, V))
-    positive = a + b >= 1
-    u, v = (jnp.maximum(jnp.where(positive, F, -F), 0) for F in (U, V))
-    balance = root(root(divide(jnp.where(positive, b, 1 - b), jnp.where(positive, a, 1 - a))))
-    size = root(values)
+    positive = sum((jnp.maximum(F, 0) ** 2).sum(axis=1, keepdims=True) for F in (U, V)) >= 1
+    signs = jnp.where(positive, 1, -1) * indicator(values)
+    turn = jnp.eye(rank, dtype=U.dtype) * signs
+    turn = _towards_non_negative(turn, U, V) if rotated else turn
+    W, H = (jnp.maximum(dot("kl,ln->kn", turn * root(values).T, F), 0) for F in (U, V))
+    balance = root(divide(_lengths(H), _lengths(W)))
     # A component that the SVD has no use for gets a direction, from which it can come to life.
     occupied = indicator(problem.sizes[H_SIDE].mass)[None]
-    spare = divide(size[0, 0] * occupied, root(occupied.sum())) * hashed_noise(V.shape, V.dtype) ** 2
-    return size * balance * u / scales[0], jnp.where(
-        size * balance > 0, divide(size, balance) * v, spare
-    ) / scales[1]
+    spare = divide(root(values[0, 0]) * occupied, root(occupied.sum())) * hashed_noise(V.shape, V.dtype) ** 2
+    return balance * W / scales[0], jnp.where(balance > 0, divide(H, balance), spare) / scales[1]
+
+
+def _tempering(mass: PerRow) -> Array:
+    """Scales for the rows or the columns of counts, so that the largest do not take every singular pair.
+
+    They are the root of those that would equalise Poisson noise, which give too much say to the smallest.
+    """
+    return divide(1, root(root(divide(mass, mass.max()))), 1)[None]
+
+
+def _towards_non_negative(turn: Gram, U: Factor, V: Factor) -> Gram:
+    """From `turn`, the orthogonal matrix that makes the cubes of the positive entries of both bases large.
+
+    As in varimax, each round takes the orthogonal matrix nearest to the gradient.
+    """
+
+    def nearer_orthogonal(_: Array, A: Gram) -> Gram:  # Newton and Schulz's iteration
+        return 1.5 * A - 0.5 * dot("kl,lm->km", gram(A), A)
+
+    def one_round(_: Array, turn: Gram) -> Gram:
+        gradient = sum(dot("kn,ln->kl", jnp.maximum(dot("kl,ln->kn", turn, F), 0) ** 2, F) for F in (U, V))
+        A = divide(gradient, _lengths(gradient))
+        A = divide(A, root(jnp.abs(gram(A)).sum(axis=1).max()))  # no singular value now exceeds one
+        return lax.fori_loop(0, ORTHOGONALISING_STEPS, nearer_orthogonal, A)
+
+    return lax.fori_loop(0, ROTATIONS, one_round, turn)
 
 
 def leading_svd(
@@ -194,17 +232,19 @@ def named_start(
     if key is not None:  # only a random start has one
         W, H = random(problem, rank, key, samples)
         return W * used, H
-    W, H = (spa if name == "spa" else nndsvd)(problem, rank)
+    # An SVD says too little about losses that weigh small entries far above large ones.
+    rotated = name == "auto" and (isinstance(problem.loss, KullbackLeibler) or not problem.loss.barrier)
+    W, H = spa(problem, rank) if name == "spa" else from_svd(problem, rank, rotated)
     # Where zero is only a trap, and not a pole, the start that is asked for by name keeps its zeros.
     if problem.loss.barrier or (positive and name != "nndsvd"):
         seen = [X.row_sums(jnp.abs)[None] > 0 for X in (problem.X, problem.X.T)]
         W, H = (
-            jnp.where(lines, _filled(F * scale, lines) / scale, 0)
+            jnp.where(lines, _filled(F * scale, lines, ROTATED_FLOOR if rotated else 1) / scale, 0)
             for F, scale, lines in zip((W, H), _line_scales(problem), seen, strict=True)
         )
     return W * used, H
 
 
-def _filled(F: Factor, seen: Array) -> Factor:
+def _filled(F: Factor, seen: Array, share: float) -> Factor:
     means = divide(F.sum(axis=1, keepdims=True), seen.sum(dtype=F.dtype))
-    return jnp.maximum(F, jnp.where(means > 0, means, FAINT * means[0, 0]))
+    return jnp.maximum(F, jnp.where(means > 0, share * means, FAINT * means[0, 0]))

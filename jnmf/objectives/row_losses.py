@@ -57,10 +57,15 @@ class RowLoss:
         """The shape of the rows' Hessians. One for each row would take `rank` times the work and memory."""
         return self.X.gram(self.G * column_scales(self.loss, self.G, self.column_weights))
 
-    def expansion(self, F: Factor) -> tuple[Factor, Factor, Factor]:
-        """The gradient, the curvature for a Newton step, and that of `survey`."""
-        curvature = self.curvature(F)
-        return self.gradient(F), curvature, curvature
+    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
+        """The gradient, the curvature for a Newton step, and that of `survey`.
+
+        `by_others` is the gradient of the other terms.
+        """
+        gradient, curvature = self.X.reduce(
+            F, self.G, self._first_derivatives(self.G), self._second_derivatives(self.G**2)
+        )
+        return gradient, self._not_flat(curvature), self._not_flat(curvature)
 
     def values(self, F: Factor) -> PerRow:
         return self.X.reduce(F, self.G, self.loss.entries)[0]
@@ -70,20 +75,15 @@ class RowLoss:
 
     def gradient_onto(self, F: Factor, basis: Factor) -> Factor:
         """The derivatives by the entries of the prediction, projected on `basis` in place of `G`."""
-        return self.X.reduce(F, self.G, self.loss.sum_of(self.loss.derivative, basis, 1))[0]
+        return self.X.reduce(F, self.G, self._first_derivatives(basis))[0]
 
     def curvature_onto(self, F: Factor, onto: Factor) -> Factor:
         """The second derivatives by the entries of the prediction, where positive, projected on `onto`."""
-
-        def convex(x: Array, y: Array) -> Array:
-            return jnp.nan_to_num(jnp.maximum(self.loss.second_derivative(x, y), 0), posinf=0)
-
-        return self.X.reduce(F, self.G, self.loss.sum_of(convex, onto, 2))[0]
+        return self.X.reduce(F, self.G, self._second_derivatives(onto))[0]
 
     def curvature(self, F: Factor) -> Factor:
         """The Hessian's diagonal, made positive where the loss is flat or concave."""
-        flattest = FLATTEST * self.size.typical_curvature(self.X)[None] * self.X.project_weights(self.G**2)
-        return jnp.maximum(self.curvature_onto(F, self.G**2), flattest)
+        return self._not_flat(self.curvature_onto(F, self.G**2))
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         """The values, the gradient, and the curvature by which stationarity is judged."""
@@ -104,7 +104,20 @@ class RowLoss:
         )
 
     def _values_and_gradient(self, F: Factor) -> tuple[Array, ...]:
-        return self.X.reduce(F, self.G, self.loss.entries, self.loss.sum_of(self.loss.derivative, self.G, 1))
+        return self.X.reduce(F, self.G, self.loss.entries, self._first_derivatives(self.G))
+
+    def _first_derivatives(self, onto: Factor) -> Sum:
+        return self.loss.sum_of(self.loss.derivative, onto, 1)
+
+    def _second_derivatives(self, onto: Factor) -> Sum:
+        def convex(x: Array, y: Array) -> Array:
+            return jnp.nan_to_num(jnp.maximum(self.loss.second_derivative(x, y), 0), posinf=0)
+
+        return self.loss.sum_of(convex, onto, 2)
+
+    def _not_flat(self, curvature: Factor) -> Factor:
+        flattest = FLATTEST * self.size.typical_curvature(self.X)[None] * self.X.project_weights(self.G**2)
+        return jnp.maximum(curvature, flattest)
 
 
 @dataclass(frozen=True)
@@ -120,12 +133,12 @@ class SplitRowLoss(RowLoss):
         push, pull = self.loss.parts(self.X, F, self.G)
         return push, pull, self._bounded_curvature(F, push, pull)
 
-    def expansion(self, F: Factor) -> tuple[Factor, Factor, Factor]:
+    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
         bends = self.loss.sum_of(self.loss.newton_curvature, self.G**2, 2)
         push, pull, curvature = self.loss.parts(self.X, F, self.G, bends)
         bounded = self._bounded_curvature(F, push, pull)
         # Far below the data, a Newton step would only double an entry. At `push / F` it is multiplicative.
-        highest = divide(push, F, jnp.finfo(F.dtype).max)
+        highest = divide(push + jnp.maximum(by_others, 0), F, jnp.finfo(F.dtype).max)
         return push - pull, jnp.maximum(jnp.fmin(curvature, highest), bounded), bounded
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
@@ -176,6 +189,9 @@ class SquaredRowLoss(RowLoss):
     def curvature(self, F: Factor) -> Factor:
         return self.diagonal
 
+    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
+        return self.gradient(F), self.diagonal, self.diagonal
+
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         push = jnp.maximum(self.hessian_times(F), 0) + jnp.maximum(-self.cross, 0)
         return push, jnp.maximum(self.cross, 0), self.diagonal
@@ -215,10 +231,12 @@ class ShrunkRowLoss(RowLoss):
         gradient = self._mixed(gradient, self.missing.gradient_onto(F, self.G))
         return values, gradient, self._mixed(curvature, self.missing.curvature())
 
-    def expansion(self, F: Factor) -> tuple[Factor, Factor, Factor]:
-        gradient, *curvatures = self.observed.expansion(F)
+    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
+        by_missing = self.missing.gradient_onto(F, self.G)
+        by_others = (by_others + self.slopes.missing[None] * by_missing) / self.slopes.observed[None]
+        gradient, *curvatures = self.observed.expansion(F, by_others)
         newton, judging = (self._mixed(curvature, self.missing.curvature()) for curvature in curvatures)
-        return self._mixed(gradient, self.missing.gradient_onto(F, self.G)), newton, judging
+        return self._mixed(gradient, by_missing), newton, judging
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         missing = self.missing.split(F)

@@ -1,5 +1,8 @@
 """Coordinate descent on a quadratic model of a subproblem, which HALS and Newton steps share."""
 
+import functools
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,20 +14,6 @@ from ..objectives import Quadratic, Subproblem
 SWEEPS = 3
 # Half-steps cycle through this many different orders of the components.
 ORDERS = 31
-
-
-def with_shared_hessian(
-    subproblem: Subproblem, F: Factor, gram: Gram, cross: Factor, penalty: Quadratic, turn: Array
-) -> Factor:
-    """Descend from `F` on `½ Fᵀ gram F − crossᵀF` and the `penalty`, in the order of this `turn`."""
-    gram = gram if penalty.gram is None else gram + penalty.gram
-    cross -= penalty.gradient - penalty.diagonal * F - penalty.coupled(F)
-    diagonal = diagonal_of(gram) + penalty.diagonal
-    # With no curvature the objective is linear: the entry goes to zero if it rises, or else stays.
-    inverse_diagonal = subproblem.feasible.mask(divide(1, diagonal))
-    offset = jnp.where(diagonal > 0, cross * inverse_diagonal, jnp.where(cross < 0, 0, F))
-    couplings = [Coupling(_off_diagonal(gram))]
-    return _sweeps(subproblem, F, turn, couplings, subproblem.feasible.hold(offset), inverse_diagonal)
 
 
 def with_scaled_hessians(
@@ -43,35 +32,31 @@ def with_scaled_hessians(
     """
     gram, gradient = subproblem.loss.gram, gradient + penalty.gradient
     lengths = root(diagonal_of(gram))
-    couplings = [Coupling(_off_diagonal(divide(divide(gram, lengths), lengths.T)))]
+    couplings = [Coupling(off_diagonal(divide(divide(gram, lengths), lengths.T)))]
     scale = root(curvature)
     unit, Z = divide(1, scale), scale * (F - lower)
     own, pull = penalty.diagonal, dot("kl,ln->kn", couplings[0].gram, Z)
     if penalty.gram is not None:
-        couplings.append(Coupling(_off_diagonal(penalty.gram), unit))
+        couplings.append(Coupling(off_diagonal(penalty.gram), unit))
         own += diagonal_of(penalty.gram)
         pull += unit * dot("kl,ln->kn", couplings[1].gram, unit * Z)
     share = subproblem.feasible.mask(divide(curvature, curvature + own))
-    Z = _sweeps(subproblem, Z, turn, couplings, Z + share * (pull - unit * gradient), share)
+    Z = sweeps_for(subproblem, Z, turn, couplings)(Z + share * (pull - unit * gradient), share)
     # Only the penalties move an entry that the loss does not see.
     unseen = jnp.maximum(F - divide(gradient, own + jnp.zeros_like(F), jnp.where(gradient > 0, F, 0)), 0)
     return subproblem.feasible.hold(jnp.where(curvature > 0, lower + unit * Z, unseen))
 
 
-def _off_diagonal(A: Gram) -> Gram:
+def off_diagonal(A: Gram) -> Gram:
     return jnp.where(np.eye(len(A), dtype=bool), 0, A)
 
 
-def _sweeps(
-    subproblem: Subproblem,
-    F: Factor,
-    turn: Array,
-    couplings: list[Coupling],
-    offset: Factor,
-    inverse_diagonal: Array,
-) -> Factor:
+def sweeps_for(
+    subproblem: Subproblem, F: Factor, turn: Array, couplings: list[Coupling]
+) -> Callable[[Factor, Array], Factor]:
+    """The sweeps from `F` in the order of this `turn`, as a function of `offset` and `inverse_diagonal`."""
     order = lax.dynamic_index_in_dim(_orders(len(F)), turn, 0, False, allow_negative_indices=False)
-    return descent_for(subproblem.loss.X, F, couplings)(F, order, couplings, offset, inverse_diagonal)
+    return functools.partial(descent_for(subproblem.loss.X, F, couplings), F, order, couplings)
 
 
 def _orders(rank: int) -> np.ndarray:

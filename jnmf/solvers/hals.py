@@ -6,11 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-from ..data import across
-from ..numerics import Factor, divide
-from ..objectives import Objective, ShrunkRowLoss, SquaredRowLoss, Subproblem
+from ..data import Coupling, across
+from ..numerics import Factor, Gram, diagonal_of, divide
+from ..objectives import Objective, Quadratic, ShrunkRowLoss, SquaredRowLoss, Subproblem
 from .base import BuiltIn, Move, refusal_of_simplex
-from .coordinates import ORDERS, with_scaled_hessians, with_shared_hessian
+from .coordinates import ORDERS, off_diagonal, sweeps_for, with_scaled_hessians
 from .damping import damped, verified
 
 
@@ -45,7 +45,9 @@ class HALS(BuiltIn):
         assert isinstance(loss, SquaredRowLoss | ShrunkRowLoss)
         curvature = loss.curvature(F)
         if isinstance(loss, SquaredRowLoss) and not loss.X.weighted:
-            new = with_shared_hessian(subproblem, F, loss.gram, loss.cross, penalty, memory.turn)
+            gram = loss.gram if penalty.gram is None else loss.gram + penalty.gram
+            sweeps = sweeps_for(subproblem, F, memory.turn, [Coupling(off_diagonal(gram))])
+            new = sweeps(*_closed_form(subproblem, F, gram, loss.cross, penalty))
         else:  # the model gives only a direction, along which the search is exact
             gradient = loss.gradient(F)
             new = with_scaled_hessians(subproblem, F, gradient, curvature, penalty, memory.turn)
@@ -58,3 +60,13 @@ class HALS(BuiltIn):
         return move, Memory((memory.turn + 1) % ORDERS, damping)
 
 
+def _closed_form(
+    subproblem: Subproblem, F: Factor, gram: Gram, cross: Factor, penalty: Quadratic
+) -> tuple[Factor, Array]:
+    """The offset and inverse diagonal of sweeps that minimise `½ Fᵀ gram F − crossᵀF` and the penalty."""
+    cross -= penalty.gradient - penalty.diagonal * F - penalty.coupled(F)
+    diagonal = diagonal_of(gram) + penalty.diagonal
+    inverse_diagonal = subproblem.feasible.mask(divide(1, diagonal))
+    # With no curvature the objective is linear: the entry goes to zero if it rises, or else stays.
+    offset = jnp.where(diagonal > 0, cross * inverse_diagonal, jnp.where(cross < 0, 0, F))
+    return subproblem.feasible.hold(offset), inverse_diagonal

@@ -19,6 +19,8 @@ KEEP = 1 / 3
 OVERSHOT = 0.3
 # Its shortening then grows by the first factor, up to the last. Otherwise it falls by the second.
 GROWTH, DECAY, MAX_SHORTENING = 1.7, 0.9, 64
+# A step that is tested may bend this many times as much as expected. Up to two, it still descends.
+LEEWAY = 1.25
 
 
 class Memory(NamedTuple):
@@ -38,8 +40,8 @@ class Newton(BuiltIn):
     components fill in the rest of that Hessian, and coordinate descent minimises the resulting quadratic.
     Entries that belong at zero reach it exactly. A row that overshoots takes shorter steps.
 
-    With `accelerate`, steps start from extrapolated points. Without it, and for a loss of your own, each row's
-    step is tested and is taken only if it descends.
+    With `accelerate`, steps start from extrapolated points. Without it, and for a loss of your own, each
+    row's step is tested and is taken only if it descends.
 
     ```python
     jnmf.factorize(X, 5, jnmf.kl(), solver=jnmf.Newton())
@@ -57,7 +59,7 @@ class Newton(BuiltIn):
 
     def update(self, subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss, penalty = subproblem.loss, damped(subproblem, F, memory.damping)
-        by_loss, curvature, judging_curvature = loss.expansion(F)
+        by_loss, curvature, judging_curvature = loss.expansion(F, penalty.gradient)
         gradient, shortening = by_loss + penalty.gradient, memory.shortening
         tested = not (self.accelerate and isinstance(loss.loss, SplitLoss))
         if not tested:
@@ -71,9 +73,8 @@ class Newton(BuiltIn):
         descent = -across(gradient * change)
         if tested:
             excess, size = loss.excess(F, change, by_loss)
-            # A step may bend as much as it descends, which is twice what a full Newton step does.
-            room = divide(descent - penalty.along(change) / 2, shortening)
-            held, shortening = adapt(shortening, excess, ROUNDING * epsilon(F) * size, 2 * room, 1)
+            reach = divide(descent - penalty.along(change) / 2, shortening)
+            held, shortening = adapt(shortening, excess, ROUNDING * epsilon(F) * size, LEEWAY * reach, 1)
             new, shortening = jnp.where(held[None], new, F), jnp.maximum(shortening, 1)
         move = Move(new, gradient, subproblem.gain(F, gradient, judging_curvature))
         move, damping = verified(subproblem, F, penalty, memory.damping, move)

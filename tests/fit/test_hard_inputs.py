@@ -30,8 +30,9 @@ CASES = {
     "als": ("frobenius", jnmf.ALS(), "dense"),
     "mu": ("frobenius", jnmf.MultiplicativeUpdates(), "dense"),
     "gradient": ("frobenius", jnmf.ProjectedGradient(), "dense"),
-    "kl": ("kl", jnmf.MultiplicativeUpdates(), "dense"),
-    "kl sparse": ("kl", jnmf.MultiplicativeUpdates(), "sparse"),
+    "kl": ("kl", jnmf.Newton(), "dense"),
+    "kl sparse": ("kl", jnmf.Newton(), "sparse"),
+    "kl mu": ("kl", jnmf.MultiplicativeUpdates(), "sparse"),
     "kl gradient": ("kl", jnmf.ProjectedGradient(), "dense"),
 }
 EXACT = np.matmul(*planted()).astype(np.float32)
@@ -145,7 +146,13 @@ def test_degenerate_shapes_give_finite_close_fits(case, X, rank):
 
 @pytest.mark.parametrize("storage", ["dense", "sparse"])
 @pytest.mark.parametrize(
-    "solver", [jnmf.MultiplicativeUpdates(), jnmf.MultiplicativeUpdates(False), jnmf.ProjectedGradient()]
+    "solver",
+    [
+        jnmf.Newton(),
+        jnmf.MultiplicativeUpdates(),
+        jnmf.MultiplicativeUpdates(False),
+        jnmf.ProjectedGradient(),
+    ],
 )
 def test_diagonal_blocks_under_kl_from_a_start_with_zeros(solver, storage):
     W, H = np.kron(np.eye(2), np.ones((3, 1))), np.kron(np.eye(2), [[1.0, 2, 3]])

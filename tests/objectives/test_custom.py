@@ -6,7 +6,7 @@ import jnmf
 from tests.helpers import RANK, close, factors, laplacian, noisy, ring
 
 X = noisy()
-SOLVERS = [jnmf.HALS(), jnmf.MultiplicativeUpdates(), jnmf.ALS(), jnmf.ProjectedGradient()]
+SOLVERS = [jnmf.HALS(), jnmf.Newton(), jnmf.MultiplicativeUpdates(), jnmf.ALS(), jnmf.ProjectedGradient()]
 L = laplacian(ring(30)).astype(np.float32)
 
 TWINS = {

@@ -33,6 +33,7 @@ class PlainGradient(AdaptiveGradient):
 
 SOLVERS = {
     "hals": jnmf.HALS,
+    "newton": jnmf.Newton,
     "mu": jnmf.MultiplicativeUpdates,
     "als": jnmf.ALS,
     "gradient": jnmf.ProjectedGradient,
@@ -80,9 +81,9 @@ PENALTIES = {
 
 
 def takes(solver, loss, penalty):
-    if penalty in ("simplex W", "simplex both") and solver in ("hals", "mu"):
+    if penalty in ("simplex W", "simplex both") and solver in ("hals", "newton", "mu"):
         return False
-    return {"gradient": True, "own": True, "mu": loss not in ("custom", "own")}.get(
+    return {"gradient": True, "newton": True, "own": True, "mu": loss not in ("custom", "own")}.get(
         solver, loss == "frobenius"
     )
 
@@ -148,6 +149,9 @@ def test_a_pair_that_cannot_work_is_refused_and_names_one_that_can(solver, loss,
         ("hals", "frobenius", "none", None),
         ("hals", "frobenius", "graphs", OMEGA),
         ("als", "frobenius", "overlap", None),
+        ("newton", "kl", "none", None),
+        ("newton", "itakura_saito", "overlap", OMEGA),
+        ("newton", "own", "custom", None),
         ("mu", "frobenius", "l1 on H", None),
         ("mu", "kl", "l1", None),
         ("mu", "kl", "elastic", OMEGA),
@@ -227,7 +231,14 @@ def test_any_optax_optimiser_reaches_the_minimum(optimizer, objective):
 
 @pytest.mark.parametrize(
     ("solver", "loss"),
-    [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "kl"), ("own", "own")],
+    [
+        ("hals", "frobenius"),
+        ("als", "frobenius"),
+        ("newton", "kl"),
+        ("mu", "kl"),
+        ("gradient", "kl"),
+        ("own", "own"),
+    ],
 )
 def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
     X, strengths = noisy(dtype=float), np.array([0.0, 0.02, 0.2])
@@ -243,7 +254,8 @@ def test_sparse_equals_dense_and_vmap_equals_a_loop(x64, solver, loss):
 
 
 @pytest.mark.parametrize(
-    ("solver", "loss"), [("hals", "frobenius"), ("als", "frobenius"), ("mu", "kl"), ("gradient", "huber")]
+    ("solver", "loss"),
+    [("hals", "frobenius"), ("als", "frobenius"), ("newton", "kl"), ("mu", "kl"), ("gradient", "huber")],
 )
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_each_solver_lowers_for_accelerators_at_full_precision(accelerator, solver, loss, platform):
