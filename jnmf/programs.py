@@ -128,6 +128,11 @@ def fetch(result: Result) -> Result:
     return array_module().asarray(result.block_until_ready())
 
 
+def as_jax(array: AnyArray) -> Array:
+    """A result for users, which the host may have made."""
+    return array if isinstance(array, Array) else jax.device_put(array)
+
+
 def possibly(condition: Flag | bool) -> bool:
     """Whether `condition` holds, or is traced and so may."""
     if isinstance(condition, jax.core.Tracer):

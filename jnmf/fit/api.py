@@ -5,13 +5,12 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from ..data import Matrix, Weights, check_entries, name_unobserved, on_devices
+from ..data import Matrix, Weights, check_entries, name_unobserved, on_devices, resized
 from ..inputs import (
     KeyLike,
     MatrixLike,
@@ -25,7 +24,7 @@ from ..inputs import (
 )
 from ..numerics import Factor, Flag, is_traced
 from ..objectives import FROBENIUS, H_SIDE, W_SIDE, NewRows, Objective, Term, as_objective
-from ..programs import eager_if_concrete, is_tracing, possibly, program
+from ..programs import array_module, as_jax, eager_if_concrete, fetch, is_tracing, possibly, program
 from ..solvers import Solver, is_built_in
 from .adjoint import Implicit, Unrolled, as_solution, constant, run_unrolled, with_derivatives
 from .alignment import objective_for, with_features
@@ -183,16 +182,15 @@ def transform(
         new_rows=NewRows(H, typical),
     )
     W, solved, all_solved = on_devices(job.X, _coefficients, _by_sample)(job, H, screen)
-    if len(W) > shapes.samples:
-        W, solved = (jax.device_put(np.asarray(a)[: shapes.samples]) for a in (W, solved))
     if not (quiet or possibly(all_solved)):
-        rows = numbered("row", np.flatnonzero(~np.asarray(solved))) if solved.is_fully_addressable else "rows"
+        visible = isinstance(solved, np.ndarray) or solved.is_fully_addressable
+        rows = numbered("row", np.flatnonzero(~np.asarray(solved))) if visible else "rows"
         warnings.warn(
             f"transform did not solve {rows} to its tolerance. Raise max_steps, or use float64.",
             RuntimeWarning,
             stacklevel=2,
         )
-    return (W, solved) if return_solved else W
+    return (as_jax(W), as_jax(solved)) if return_solved else as_jax(W)
 
 
 def _without_unseen_features(objective: Objective, H: Array) -> Objective:
@@ -217,16 +215,18 @@ def _coefficients(job: Job, H: Factor, screen: bool) -> tuple[Array, Array, Flag
     )
     if is_tracing():
         (W, _), _ = as_solution(IMPLICIT, job, (W, H), jnp.zeros((), W.dtype))
-    return _screened(problem.X if is_tracing() else None, W, unsolved, job.valid, screen)
+    if W.shape[1] > job.shapes.samples:  # padding is cut off on the host, which then does the rest
+        return _screened(None, *resized((fetch(W), unsolved), job.shapes.samples), job.valid, screen)
+    return program(_screened)(problem.X if is_tracing() else None, W, unsolved, job.valid, screen)
 
 
-@program
 def _screened(
     X: Matrix | None, W: Factor, unsolved: Array, valid: Flag, screen: bool
 ) -> tuple[Array, Array, Flag]:
     """Rows become NaN if they failed, or an unchecked `X` is not finite or, to `screen`, negative there."""
-    good = valid & jnp.isfinite(W).all(axis=0)
+    xp = array_module()
+    good = valid & xp.isfinite(W).all(axis=0)
     if X is not None:
         good &= jnp.isfinite(X.row_sums(lambda x: jnp.where(x < 0, jnp.nan, x) if screen else x))
     solved = ~unsolved & good
-    return jnp.where(good[:, None], W.T, jnp.nan), solved, (~solved).sum(dtype=W.dtype) == 0
+    return xp.where(good[:, None], W.T, np.nan), solved, (~solved).sum(dtype=W.dtype) == 0
