@@ -35,10 +35,10 @@ class Status(enum.IntEnum):
 
 
 def status_of(score: Score, settled: Flag, diverged: Flag) -> Count:
-    xp = array_module()
-    status = xp.where(settled, Status.CONVERGED, Status.MAX_STEPS)
-    status = xp.where(score.live == 0, Status.COLLAPSED, status)
-    return xp.where(diverged | ~xp.isfinite(score.value), Status.DIVERGED, status).astype(np.int32)
+    xp = array_module()  # NumPy is slow to convert an enum, and quick with its value
+    status = xp.where(settled, Status.CONVERGED.value, Status.MAX_STEPS.value)
+    status = xp.where(score.live == 0, Status.COLLAPSED.value, status)
+    return xp.where(diverged | ~xp.isfinite(score.value), Status.DIVERGED.value, status).astype(np.int32)
 
 
 class History(NamedTuple):

@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from ..numerics import Count, Flag, Real, is_traced
 from ..objectives import LossTerm, Score
-from ..programs import array_module, possibly
+from ..programs import array_module, is_tracing, possibly
 
 MAX_STEPS = 10**9
 # Checks come at multiples of this many steps.
@@ -57,7 +57,7 @@ class StoppingRule(NamedTuple):
         `first` to `steps`.
         """
         xp, taken = array_module(), steps - first
-        halfway = history[(first + taken // 2 >= CHECKS).sum() - 1]
+        halfway = history[checks_up_to(first + taken // 2) - 1]
         allowed = self.fall * xp.minimum(taken / PATIENCE, 1) * score.misfit
         level = (taken > 0) & (halfway - score.value <= allowed)
         return (score.kkt <= self.tol) & (level | (score.kkt == 0))
@@ -68,4 +68,9 @@ def recorded(history: Values, steps: Count, value: Array) -> Values:
 
 
 def next_check(steps: Count) -> Count:
-    return array_module().asarray(CHECKS)[(steps >= CHECKS[:-1]).sum()]
+    return array_module().asarray(CHECKS)[checks_up_to(steps, CHECKS[:-1])]
+
+
+def checks_up_to(steps: Count, checks: np.ndarray = CHECKS) -> Count:
+    """How many are scheduled at this step number or before."""
+    return (steps >= checks).sum() if is_tracing() else checks.searchsorted(steps, "right")
