@@ -135,6 +135,7 @@ def test_ctrl_c_stops_fits_that_would_never_end():
         "jnmf.Model.from_data(X, 3, **endless)",
         "jnmf.NMF(3, tol=0, max_iter=10**9).fit(X)",
         "list(batches.on_threads(enumerate([job(1), job(10**9), job(10**9), job(10**9)]), 2))",
+        "jnmf.sweep(X, 3, restarts=1000, tol=0, max_steps=10**5)",
     ]
     assert output_of(f"""
 import signal, threading, numpy as np, jnmf

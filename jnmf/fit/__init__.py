@@ -8,6 +8,6 @@ from .job import Job, report
 from .loop import State, iterate_traced
 from .online import Online, Tally
 from .result import Fit, Init, Status, status_of
-from .running import run, shared_start
+from .running import run, run_on_host, shared_start
 from .stopping import CHECKS, MAX_STEPS, STRIDE, StoppingRule, Values, next_check, recorded
 from .warmup import has_traps

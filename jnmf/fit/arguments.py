@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
-from jaxtyping import PyTree
 
 from ..data import (
     as_matrix,
@@ -20,7 +19,6 @@ from ..data import (
     padded_weights,
     readable,
     require_memory,
-    resized,
     stored_bytes,
 )
 from ..inputs import (
@@ -51,7 +49,7 @@ from ..objectives import (
 from ..programs import is_tracing
 from ..solvers import Solver, check_solver
 from .alignment import objective_for, start_in_order
-from .job import Job, resized_state
+from .job import Job, resized_pair, resized_state
 from .loop import State
 from .result import Fit, Init
 from .starts import OVERSAMPLING, STARTS
@@ -85,7 +83,7 @@ def read_job(
     )
     objective, shapes = job.objective, job.shapes
     known = read_fixed(fixed, shapes, objective)
-    job = replace(job, fixed=_padded(job, known), norm=pinned_norm(objective, normalize))
+    job = replace(job, fixed=resized_pair(known, job.X.shape), norm=pinned_norm(objective, normalize))
     random = isinstance(init, str) and init == "random"
     job = replace(job, init=_read_init(init, job), key=read_key(key) if random else None)
     valid = job.valid & all_non_negative((known, job.init if isinstance(job.init, tuple) else None))
@@ -147,10 +145,6 @@ def read_data(
     return Job(stored, objective, solver, shapes, StoppingRule(0.0, 0.0, np.int32(0)), objective.valid())
 
 
-def _padded(job: Job, both: PyTree) -> PyTree:
-    return resized(both[W_SIDE], job.X.shape[W_SIDE]), resized(both[H_SIDE], job.X.shape[H_SIDE])
-
-
 def read_factor(value: MatrixLike, name: str, shape: tuple[int, int], dtype: np.dtype) -> Array:
     factor = non_negative(value, name)
     if factor.shape != shape:
@@ -177,7 +171,7 @@ def _read_init(init: Init, job: Job) -> str | Pair | State:
     W, H = (
         read_factor(F, f"init's {NAMES[side]}", shapes.of(side), shapes.dtype) for side, F in enumerate(init)
     )
-    return _padded(job, (readable(W).T, H))
+    return resized_pair((readable(W).T, H), job.X.shape)
 
 
 def read_steps(max_steps: ArrayLike) -> Count:

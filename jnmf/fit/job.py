@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 
 from ..data import Stored, resized
 from ..numerics import Flag, PerRow
-from ..objectives import W_SIDE, FixedPair, NewRows, Norm, Objective, Pair, Problem, Shapes
-from ..programs import array_module, possibly
+from ..objectives import H_SIDE, W_SIDE, FixedPair, NewRows, Norm, Objective, Pair, Problem, Shapes
+from ..programs import array_module, as_jax, possibly
 from ..solvers import Solver
 from .loop import State, Walk, start
 from .result import Fit, Status, status_of
@@ -28,7 +28,7 @@ class Job:
     """The arguments of `factorize` or `transform`, ready for the device. As pytrees, jobs can be batched.
 
     `X`, and all that goes with its rows and columns, may be padded beyond the `shapes`. `valid` says whether
-    the traced numbers are in range.
+    the traced numbers are in range, and `fused` is for `iterate`.
     """
 
     X: Stored
@@ -43,6 +43,7 @@ class Job:
     init: str | Pair | State = "auto"
     key: Array | None = None
     new_rows: NewRows | None = None
+    fused: bool = False
 
     def problem(self, caps: Sequence[PerRow] | None = None) -> Problem:
         return Problem.of(self.X, self.objective, self.fixed, self.norm, self.new_rows, caps)
@@ -65,37 +66,43 @@ class Job:
         return start(problem, self.solver, self.rule, init)
 
 
+def resized_pair(
+    both: PyTree, shape: Sequence[int], mode: Literal["constant", "edge"] = "constant"
+) -> PyTree:
+    """What goes with `W` and what goes with `H`, padded or cut for data of this `shape`."""
+    return resized(both[W_SIDE], shape[W_SIDE], mode), resized(both[H_SIDE], shape[H_SIDE], mode)
+
+
 def resized_state(state: State, shape: Sequence[int]) -> State:
-    """Padded or cut, for data of this `shape`."""
-
-    def fitted(both: PyTree, mode: Literal["constant", "edge"] = "constant") -> PyTree:
-        return resized(both[0], shape[0], mode), resized(both[1], shape[1], mode)
-
-    walk, anchor = state.walk, state.anchor._replace(pair=fitted(state.anchor.pair))
-    walk = Walk(fitted(walk.pair), fitted(walk.previous), walk.momentum, fitted(walk.memory, "edge"))
-    return state.but(walk=walk, anchor=anchor)
+    walk = state.walk
+    pair, previous, anchor = (resized_pair(p, shape) for p in (walk.pair, walk.previous, state.anchor.pair))
+    walk = Walk(pair, previous, walk.momentum, resized_pair(walk.memory, shape, "edge"))
+    return state.but(walk=walk, anchor=state.anchor._replace(pair=anchor))
 
 
-def report(job: Job, state: State) -> Fit:
-    """The result for users, without any padding."""
-    xp, (W, H), score, shape = array_module(), state.best.pair, state.best.score, job.shapes[:2]
+def outcome(job: Job, state: State) -> Fit:
+    """Without any padding, and without a state. Its arrays may be NumPy's."""
+    xp, score, shape = array_module(), state.best.score, job.shapes[:2]
     invalid = ~job.valid | ~xp.isfinite(state.anchor.score.value)
-    status = xp.where(invalid, Status.INVALID_INPUT, status_of(score, state.settled, state.diverged))
-    # Going on needs no `best`, which is worth a copy of `W`.
-    kept = state.but(best=None, signature=job.signature)
-    if job.X.shape != shape:
-        W, H, kept = resized(W, shape[0]), resized(H, shape[1]), resized_state(kept, shape)
+    status = xp.where(invalid, Status.INVALID_INPUT.value, status_of(score, state.settled, state.diverged))
+    W, H = state.best.pair if job.X.shape == shape else resized_pair(state.best.pair, shape)
     W, value, loss, kkt = W.T, score.value, score.loss, score.kkt
     if possibly(invalid):
         W, H, value, loss, kkt = (a + jnp.where(invalid, jnp.nan, 0) for a in (W, H, value, loss, kkt))
-    W, H = (F if isinstance(F, Array) else jax.device_put(F) for F in (W, H))
-    numbers = value, loss, kkt, state.steps, status.astype(np.int32), state.history
-    value, loss, kkt, steps, status, history = _on_device(*numbers)
-    return Fit(W, H, value, loss, kkt, steps, status, history, kept)
+    return Fit(W, H, value, loss, kkt, xp.asarray(state.steps), status.astype(np.int32), state.history, None)
+
+
+def report(job: Job, state: State) -> Fit:
+    """The result for users."""
+    fit, shape = outcome(job, state), job.shapes[:2]
+    # Going on needs no `best`, which is worth a copy of `W`.
+    kept = state.but(best=None, signature=job.signature)
+    kept = kept if job.X.shape == shape else resized_state(kept, shape)
+    return _on_device(fit.but(W=None, H=None)).but(W=as_jax(fit.W), H=as_jax(fit.H), state=kept)
 
 
 # Several times as fast as `device_put`, for arrays whose shapes never change.
-_on_device = jax.jit(lambda *arrays: arrays)
+_on_device = jax.jit(lambda tree: tree)
 
 
 def by_sample(fit: Fit) -> PyTree:

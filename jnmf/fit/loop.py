@@ -1,6 +1,7 @@
 """The driver of every fit: `start`, then `step` and `check` until it is settled, then `finish`.
 
 `iterate` runs the last three: in Python for concrete input, and in `lax.while_loop` under a transformation.
+Between the two, a fused fit has `step` and `check` in such a loop, and leaves `finish` to Python.
 """
 
 import functools
@@ -38,6 +39,8 @@ from .stopping import CHECKS, MAX_STEPS, StoppingRule, Values, next_check, recor
 HOPELESS = 0.05
 # How often a fit goes on because solving for W has unsettled it.
 RETRIES = 10
+# A fused fit is small, so even its first call may take this many steps.
+FUSED_PACE = 200
 ZERO = np.int32(0)
 
 
@@ -81,41 +84,70 @@ Watch = Callable[[State], object] | None
 quiet = np.errstate(all="ignore")
 
 
-def iterate(problem: Problem, solver: Solver, rule: StoppingRule, state: State, watch: Watch = None) -> State:
-    """Run a fit that has been started until it is finished."""
+def iterate(
+    problem: Problem,
+    solver: Solver,
+    rule: StoppingRule,
+    state: State,
+    watch: Watch = None,
+    fused: bool = False,
+) -> State:
+    """Run a fit that has been started until it is finished.
+
+    If `fused`, its checks are compiled together with its steps, which pays over many small fits.
+    """
     if is_tracing():
         return iterate_traced(problem, solver, rule, state, np.int32(MAX_STEPS + 1))
-    pace = 1  # the most steps in one call, so that Ctrl-C gets its turn
+    pace = FUSED_PACE if fused else 1  # the most steps in one call, so that Ctrl-C gets its turn
     while not state.finished:
         while needs_steps(rule, state):
-            began, due = time.perf_counter(), min(next_check(state.checked), state.last_step)
-            if count := np.int32(min(int(due - state.steps), pace)):
-                walk = step(problem, solver, state.walk, state.anchor.slopes, count)
-                state = state.but(walk=walk, steps=state.steps + count)
-            if state.steps == due:
-                state = check(problem, solver, rule, state)
+            began, before = time.perf_counter(), int(state.steps)
+            pause = np.int32(min(before + pace, MAX_STEPS + 1))
+            if fused:
+                state = _fetched(_stretches(problem, solver, rule, state, pause))
             else:
-                jax.block_until_ready(state.walk.pair)
-            pace = steps_per_call(int(count), time.perf_counter() - began)
+                due = min(next_check(state.checked), state.last_step)
+                if count := min(due, pause) - state.steps:
+                    walk = step(problem, solver, state.walk, state.anchor.slopes, count)
+                    state = state.but(walk=walk, steps=state.steps + count)
+                state = check(problem, solver, rule, state) if due <= pause else jax.block_until_ready(state)
+            pace = steps_per_call(int(state.steps) - before, time.perf_counter() - began)
             if watch is not None:
                 watch(state)
-        state = finish(problem, solver, rule, state)
+        state = finish(problem, solver, rule, state, fused)
     return state
 
 
 def iterate_traced(problem: Problem, solver: Solver, rule: StoppingRule, state: State, pause: Count) -> State:
     """The same loops within one program. They also end at the scheduled check at step number `pause`."""
 
+    def attempt(state: State) -> State:
+        return finish(problem, solver, rule, _stretches(problem, solver, rule, state, pause))
+
+    return lax.while_loop(lambda now: ~now.finished & (now.steps < pause), attempt, state)
+
+
+@program
+def _stretches(problem: Problem, solver: Solver, rule: StoppingRule, state: State, pause: Count) -> State:
+    """Steps and checks, up to the first check at or after step number `pause`."""
+
     def stretch(state: State) -> State:
         due = jnp.minimum(next_check(state.checked), state.last_step)
         walk = step(problem, solver, state.walk, state.anchor.slopes, due - state.steps)
         return check(problem, solver, rule, state.but(walk=walk, steps=due))
 
-    def attempt(state: State) -> State:
-        state = lax.while_loop(lambda now: needs_steps(rule, now) & (now.steps < pause), stretch, state)
-        return finish(problem, solver, rule, state)
+    return lax.while_loop(lambda now: needs_steps(rule, now) & (now.steps < pause), stretch, state)
 
-    return lax.while_loop(lambda now: ~now.finished & (now.steps < pause), attempt, state)
+
+def _fetched(state: State) -> State:
+    """For Python to steer by. The walk holds the solver's memory, which NumPy may have no type for."""
+    return jax.tree.map(fetch, state.but(walk=None)).but(walk=state.walk)
+
+
+def _fused_measure(problem: Problem, solver: Solver, rule: StoppingRule, state: State, pair: Pair) -> Point:
+    """As the start of a fit that takes no steps, for which nothing more is compiled."""
+    unchecked = state.but(walk=state.walk._replace(pair=pair), steps=ZERO, checked=ZERO - 1, last_step=ZERO)
+    return _fetched(_stretches(problem, solver, rule, unchecked, ZERO + 1)).best
 
 
 def needs_steps(rule: StoppingRule, state: State) -> Flag:
@@ -206,14 +238,15 @@ def check(problem: Problem, solver: Solver, rule: StoppingRule, state: State) ->
 
 
 @quiet
-def finish(problem: Problem, solver: Solver, rule: StoppingRule, state: State) -> State:
+def finish(problem: Problem, solver: Solver, rule: StoppingRule, state: State, fused: bool = False) -> State:
     """Solve for `W` as `transform` does. If that finds a way off a plateau, the fit is not finished."""
     xp, steps_done, old = array_module(), ~needs_steps(rule, state), state.best.score
     solving = steps_done & (rule.tol > 0) & ~state.diverged
     if rule.row_tol is not None and possibly(solving):
         near = replace(problem, slopes=state.best.slopes)
         pair = solve_for_fit(near, solver, state.best.pair, rule.row_tol, solving)
-        candidate = _with_best(rule, state, problem.measure(pair))
+        point = _fused_measure(problem, solver, rule, state, pair) if fused else problem.measure(pair)
+        candidate = _with_best(rule, state, point)
         # It may be worse within the tolerance, but never worse than the start.
         first_value = state.history[(state.unchanged_since > CHECKS).sum()]
         highest = xp.minimum(old.value + rule.tol**2 * abs(old.loss), first_value)
@@ -265,9 +298,13 @@ def _first_walk(problem: Problem, solver: Solver, pair: Pair) -> tuple[Walk, Slo
         empty = problem.pin.lengths(H) == 0
         W, H = jnp.where(empty, 0, W), problem.feasible[H_SIDE].hold(jnp.where(empty, 1, H))
     pair = problem.pinned((W, H))
+    walk = Walk(pair, pair, Momentum.start((), W.dtype), _first_memory(problem, solver, pair))
+    return walk, problem.slopes_at(pair)
+
+
+def _first_memory(problem: Problem, solver: Solver, pair: Pair) -> tuple[PyTree, PyTree]:
     of_W, of_H = (solver.init(problem.subproblem(side, pair), pair[side]) for side in SIDES)
-    memory = jax.tree.map(jnp.asarray, (of_W, of_H))
-    return Walk(pair, pair, Momentum.start((), W.dtype), memory), problem.slopes_at(pair)
+    return jax.tree.map(jnp.asarray, (of_W, of_H))
 
 
 @program
@@ -275,6 +312,6 @@ def _continued_walk(problem: Problem, solver: Solver, walk: Walk, anchor: Pair) 
     pair, previous, anchor = (
         (problem.feasible[0].hold(W), problem.feasible[1].hold(H)) for W, H in (*walk[:2], anchor)
     )
-    fresh = _first_walk(problem, solver, pair)[0].memory  # which a solver with other settings may need
+    fresh = _first_memory(problem, solver, pair)  # which a solver with other settings may need
     fits = same_shapes(fresh, walk.memory)
     return Walk(pair, previous, walk.momentum, walk.memory if fits else fresh), anchor

@@ -74,7 +74,8 @@ def _warm_up(job: Job, uneven: Flag | None, traps: Flag, watch: Watch) -> Pair:
 
     def settle(problem: Problem, pair: Pair, needed: Flag) -> tuple[Pair, Array]:
         rule = job.rule._replace(max_steps=limit * needed, row_tol=None)
-        best = iterate(problem, job.solver, rule, start(problem, job.solver, rule, pair), watch).best
+        state = start(problem, job.solver, rule, pair)
+        best = iterate(problem, job.solver, rule, state, watch, job.fused).best
         return best.pair, best.score.value
 
     if uneven is None:

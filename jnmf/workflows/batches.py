@@ -14,7 +14,18 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ..data import fits_per_device, local_devices, tile_numbers
-from ..fit import FACTOR_COPIES, STRIDE, Fit, Job, State, iterate_traced, next_check, report, run
+from ..fit import (
+    FACTOR_COPIES,
+    STRIDE,
+    Fit,
+    Job,
+    State,
+    iterate_traced,
+    next_check,
+    report,
+    run_on_host,
+    shared_start,
+)
 from ..numerics import AnyArray, Count, Tree
 from ..programs import Skeleton, large_program, split_arrays, steps_per_call
 
@@ -65,7 +76,7 @@ def on_threads(jobs: Iterable[tuple[int, Job]], workers: int) -> Iterator[tuple[
 
     def task(index: int, job: Job) -> tuple[int, Fit]:
         with jax.enable_x64(x64), jax.default_device(device):  # these are set per thread
-            return index, to_host(run(job, stop_if_abandoned))
+            return index, run_on_host(job, stop_if_abandoned)
 
     seen: set[Skeleton] = set()
     running: set[Future[tuple[int, Fit]]] = set()
@@ -90,7 +101,7 @@ def even_size(count: int, limit: int) -> int:
 
 def plain(fit: Fit) -> Fit:
     """Without its state, or what a subclass adds."""
-    return replace(fit.as_a(Fit), state=None)
+    return fit.as_a(Fit).but(state=None)
 
 
 def to_host(fit: Fit) -> Fit:
@@ -162,20 +173,21 @@ def _run_batch(
 
 
 def run_jobs(jobs: Iterable[tuple[int, Job]], size: int) -> Iterator[tuple[int, Fit]]:
-    """Run numbered jobs that start from pairs, `size` at a time, and yield each fit as it ends.
+    """Run numbered jobs, `size` at a time, and yield each fit as it ends.
 
     A member that is slower than most is paused and joins a later batch. It continues exactly, so
     no result depends on how the batches fell.
     """
     if size == 1:
-        yield from ((index, to_host(run(job))) for index, job in jobs)
+        yield from ((index, run_on_host(job)) for index, job in jobs)
         return
     if fits_per_device() is None:
         yield from on_threads(jobs, size)
         return
     queues: dict[Hashable, Queue] = {}
     for index, job in jobs:
-        state, job = job.first_state(job.problem()), replace(job, init="auto", key=None)
+        state = replace(job, init=shared_start(job)).first_state(job.problem())
+        job = replace(job, init="auto", key=None)
         arrays, skeleton = split_arrays((job, state))
         queue = queues.setdefault((skeleton, *map(np.shape, arrays)), Queue(size))
         queue.waiting.append((index, job, state))

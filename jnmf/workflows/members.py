@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,14 +19,15 @@ from ..data import (
     Stored,
     Weights,
     as_sharded,
+    as_stored,
     check_entries,
     fits_per_device,
     name_unobserved,
     readable,
     split_of,
 )
-from ..fit import Fit, Job, Status, factorize, has_traps, objective_for, read_job, shared_start
-from ..inputs import Table, listed
+from ..fit import STRIDE, Fit, Job, Status, factorize, has_traps, objective_for, read_job, shared_start
+from ..inputs import Table, listed, whole_number
 from ..numerics import ROUNDING
 from ..objectives import Objective, Shapes, Term, acting
 from ..programs import alike
@@ -34,6 +36,11 @@ from .checkpoints import Checkpoint
 
 # Lower ranks share the program of a higher one while they fill this much of it, or it is small.
 LEAST_FILL, SMALL_RANK = 1 / 3, 16
+# Up to this many cells times components, checks in Python take a fair share of a fit's time. Over so many
+# checks in all, they take longer than compiling them. A fit is expected to take the usual number of steps.
+SMALL_STEP, CHECKS_TO_FUSE, USUAL_STEPS = 2**22, 1_500, 100
+# A fused fit heeds Ctrl-C only at its checks, which past this many steps are far apart.
+LONG_FIT = 10**5
 # Keyword arguments, or the values of one point of a grid, by name.
 Options = dict[str, Any]
 OPTIONS = {"solver", "normalize", "fixed", "tol", "max_steps", "allow_negative"}
@@ -62,9 +69,11 @@ class Design:
     options: Options
     memory: float
 
-    def start(self, start: int) -> tuple[str, Array]:
-        """The `init` and `key` of a start."""
-        return (self.first_init or "auto") if start == 0 else "random", _fold(self.key, start)
+    def init(self, start: int) -> str:
+        return (self.first_init or "auto") if start == 0 else "random"
+
+    def key_of(self, start: int) -> Array:
+        return _fold(self.key, start)
 
     @functools.cached_property
     def _real_axes(self) -> set[str]:
@@ -85,6 +94,15 @@ class Design:
             return 1
         sparse = isinstance(self.X, SparseMatrix)
         return batch_size(self.X.shape, rank, self.X.dtype.itemsize, sparse, extra, self.memory)
+
+    def is_fused(self, rank: int, count: int) -> bool:
+        """Whether `count` fits are so small, and so many, that their checks are worth compiling."""
+        if fits_per_device() is not None or split_of(self.X) or rank * math.prod(self.X.shape) > SMALL_STEP:
+            return False
+        given = self.options.get("max_steps")
+        limit = USUAL_STEPS if given is None else whole_number(given, "max_steps", 0)
+        checks = 1 + math.ceil(min(limit, USUAL_STEPS) / STRIDE)
+        return limit <= LONG_FIT and count * checks >= CHECKS_TO_FUSE
 
 
 _fold = jax.jit(jax.random.fold_in)
@@ -176,20 +194,18 @@ class OfObjectives:
     by_rank: dict[int, list[Objective]]
     vary: Vary | None
 
-    def posed(self, m: Member) -> tuple[Stored, Objective]:
-        """The data and the objective of a member."""
-        X, objective = self.design.X, self.by_rank[m.rank][m.point]
-        if self.vary is None:
-            return X, objective
-        X, weights = self.vary(m.start, X, objective.loss.weights)
-        return X, objective.with_weights(weights)
+    def posed(self, m: Member) -> tuple[Stored, Weights | None]:
+        """The data and the weights of a member."""
+        given = self.design.X, self.by_rank[m.rank][m.point].loss.weights
+        return given if self.vary is None else self.vary(m.start, *given)
 
     def confirm(self, checkpoint: Checkpoint, fits: dict[int, Fit]) -> None:
         """A fit of this problem, when it is measured again, stays as it is and has the stored value."""
         for index, stored in fits.items() if checkpoint.needs_proof else ():
             if stored.status is Status.INVALID_INPUT:  # it has no factors
                 continue
-            X, objective = self.posed(self.design.members[index])
+            X, weights = self.posed(m := self.design.members[index])
+            objective = self.by_rank[m.rank][m.point].with_weights(weights)
             options: Options = self.design.options | {"init": (stored.W, stored.H), "tol": 0, "max_steps": 0}
             # Under format 1, missing cells had no term, and a penalty of strength zero let go of the scale.
             idle = not all(acting([term]).all() for term in objective.penalties)
@@ -223,29 +239,44 @@ class OfObjectives:
             size = even_size(len(group), design.limit(top, extra))
             for index, fit in run_jobs(self._jobs(group, top, todo), size):
                 rank = members[index].rank
-                yield index, replace(fit, W=fit.W[:, :rank].copy(), H=fit.H[:rank].copy())
+                yield index, fit.but(W=fit.W[:, :rank].copy(), H=fit.H[:rank].copy())
 
     def _jobs(self, group: list[Member], top: int, todo: Collection[int]) -> Iterator[tuple[int, Job]]:
-        """At rank `top`, in an order in which the last data and start can often be used again."""
-        design, last_start, pair = self.design, None, None
-        varied: dict[Hashable, tuple[Stored, Objective]] = {}
+        """At rank `top`. Members that differ only in their strengths follow each other, and share a start."""
+        last_start, pair = None, None
+        for m, job in self._read(group, top, todo):
+            if len(self.design.points) > 1:
+                # A start may be warmed up under the loss, whose numbers then matter too.
+                objective = self.by_rank[m.rank][m.point]
+                loss = jax.tree.structure(objective.loss), *map(id, jax.tree.leaves(objective.loss))
+                start = m.start, m.rank, loss, job.X.shape, job.signature, bool(has_traps(objective))
+                if pair is None or start != last_start:
+                    last_start, pair = start, shared_start(job)
+                job = replace(job, init=pair)
+            yield m.index, job
+
+    def _read(self, group: list[Member], top: int, todo: Collection[int]) -> Iterator[tuple[Member, Job]]:
+        """Without weights, members share the padded data, and restarts share the reading of their job."""
+        design, last_data, fused = self.design, None, self.design.is_fused(top, len(group))
         masked = any(m.rank < top for m in group)
-        masks = {m.rank: _mask(m.rank, top, design.X) for m in group if masked}
+        masks: dict[int, Options] = {
+            m.rank: {"fixed": _mask(m.rank, top, design.X)} if masked else {} for m in group
+        }
+        # In a batch, members share the very same `X`, which padding would copy.
+        options: Options = design.options | {"entries_checked": True, "may_pad": fits_per_device() is None}
+        settings: dict[Hashable, Job] = {}
         for m in sorted((m for m in group if m.index in todo), key=lambda m: (m.start, m.rank)):
             objective = self.by_rank[m.rank][m.point]
-            if (data := (m.start, *map(id, jax.tree.leaves(objective.loss.weights)))) not in varied:
-                varied = {data: self.posed(m)}
-            (X, posed), (init, key) = varied[data], design.start(m.start)
-            options: Options = design.options | ({"fixed": masks[m.rank]} if masked else {})
-            # In a batch, members share the very same `X`, which padding would copy.
-            options |= {"entries_checked": True, "may_pad": fits_per_device() is None}
-            job = read_job(X, top, objective.with_weights(posed.loss.weights), init=init, key=key, **options)
-            # A start may be warmed up under the loss, whose numbers then matter too.
-            loss = jax.tree.structure(objective.loss), *map(id, jax.tree.leaves(objective.loss))
-            start = m.start, m.rank, loss, job.X.shape, job.signature, bool(has_traps(objective))
-            if pair is None or start != last_start:
-                last_start, pair = start, shared_start(job)
-            yield m.index, replace(job, init=pair)
+            data = self.vary and m.start, *map(id, jax.tree.leaves(objective.loss.weights))
+            if data != last_data:
+                last_data, (X, weights) = data, self.posed(m)
+                padded = functools.cache(functools.partial(as_stored, as_sharded(X)))
+            setting = m.point, m.rank, (init := design.init(m.start))
+            if weights is not None or (job := settings.get(setting)) is None:
+                job = read_job(X, top, objective.with_weights(weights), init=init, **options | masks[m.rank])
+            if weights is None:
+                job = settings[setting] = replace(job, X=padded(shape=job.X.shape))
+            yield m, replace(job, key=design.key_of(m.start) if init == "random" else None, fused=fused)
 
 
 def _agree(stored: Fit, again: Fit, names: Iterable[str], share: float) -> bool:
@@ -274,12 +305,11 @@ class OfFunction:
 
     def call(self, m: Member, **given: PyTree) -> Fit:
         design, parameters = self.design, inspect.signature(self.fit).parameters
-        init, key = design.start(m.start)
         arguments = design.options | design.points[m.point]
         arguments |= {} if self.weights is None else {"weights": self.weights}
         if (m.start > 0 or design.first_init) and "init" in parameters:
-            arguments["init"] = init
-        arguments |= {"key": key} | given
+            arguments["init"] = design.init(m.start)
+        arguments |= {"key": design.key_of(m.start)} | given
         result = self.fit(
             design.X, m.rank, *([] if "key" in parameters else [arguments.pop("key")]), **arguments
         )

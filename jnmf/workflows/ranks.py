@@ -67,7 +67,7 @@ def select_rank(
     objective = objective_for(design.table, objective)
 
     def parts(start: int) -> tuple[Weights, Weights]:
-        return split(design.X, holdout, design.start(restarts + start)[1], objective.loss.weights)
+        return split(design.X, holdout, design.key_of(restarts + start), objective.loss.weights)
 
     source = OfObjectives(design, objectives, lambda start, X, _: (X, parts(start)[0]))
     fits = collect(source, checkpoint, progress, ("rank", holdout, objectives))

@@ -1,7 +1,7 @@
 """What many runs agree on: consensus components."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ from ..data import (
     values_of,
     with_values,
 )
-from ..fit import Fit, factorize, objective_for
+from ..fit import Fit, objective_for, read_job, run
 from ..inputs import KeyLike, MatrixLike, PathLike, whole_number
 from ..objectives import FROBENIUS, KullbackLeibler, Objective, Problem, Shapes, Term
 from ..programs import program
@@ -57,6 +57,12 @@ def _unit(H: np.ndarray) -> np.ndarray:
     return H / np.where(lengths > 0, lengths, 1)
 
 
+def _median(runs: np.ndarray) -> np.ndarray:
+    """Along the first axis. NumPy sorts several times as fast as it takes medians."""
+    ordered = np.sort(runs, axis=0)
+    return (ordered[(len(runs) - 1) // 2] + ordered[len(runs) // 2]) / 2
+
+
 def feature_scales(X: Stored, objective: Objective, H: Array) -> np.ndarray:
     """How much each feature counts in the loss, which is the metric in which components are compared."""
     X, loss = as_sharded(X), Objective((objective.loss.but(missing="ignore"),))
@@ -79,7 +85,7 @@ def align(fits: list[Fit], scales: np.ndarray | int = 1) -> Alignment:
         matched = np.take_along_axis(runs, order[..., None], axis=1)
         if np.array_equal(order, previous):
             break
-        centre = _unit(np.median(matched, axis=0))
+        centre = _unit(_median(matched))
     return Alignment(matched, order)
 
 
@@ -116,10 +122,10 @@ class Consensus:
         count = len(self.runs[0].W[samples])
         require_memory(12.0 * count**2, f"Co-clustering {count:,} samples")
         together, seen = np.zeros((2, count, count), np.float32)
-        for run in self.runs:
-            shares = run.W[samples] * run.H.sum(axis=1)
+        for fit in self.runs:
+            shares = fit.W[samples] * fit.H.sum(axis=1)
             present = shares.any(axis=1).astype(np.float32)  # resampling leaves some rows out
-            leads = np.eye(len(run.H), dtype=np.float32)[shares.argmax(axis=1)] * present[:, None]
+            leads = np.eye(len(fit.H), dtype=np.float32)[shares.argmax(axis=1)] * present[:, None]
             together += leads @ leads.T
             seen += np.outer(present, present)
         together /= np.maximum(seen, 1)
@@ -180,11 +186,9 @@ def consensus(
         raise ValueError(
             f"A consensus needs two good runs, but they ended as {sorted({f.status.name for f in fits})}."
         )
-    scales = feature_scales(design.X, objective, min(runs, key=lambda run: run.value).H)
+    scales = feature_scales(design.X, objective, min(runs, key=lambda fit: fit.value).H)
     aligned = align(runs, scales)
-    distances = 1 - (aligned.components * _unit(np.median(aligned.components, axis=0))).sum(axis=2).mean(
-        axis=1
-    )
+    distances = 1 - (aligned.components * _unit(_median(aligned.components))).sum(axis=2).mean(axis=1)
     excess = distances - np.median(distances)
     kept = excess <= max(OUTLYING * 1.4826 * np.median(np.abs(excess)), NEGLIGIBLE)
     central, numbers = distances.argmin(), np.arange(len(runs))
@@ -200,13 +204,14 @@ def consensus(
             "fixed": (known_W, H),
             "init": (runs[central].W[:, aligned.order[central]], H),
         }
-        return factorize(design.X, rank, objective, **design.options | last)
+        job = read_job(design.X, rank, objective, **design.options | last)
+        return run(replace(job, fused=design.is_fused(rank, restarts)))
 
     # Medians over different minima can fit worse than any of them. The runs are then narrowed down to those
     # nearest the most central one. Resampled runs were fitted to other data, so that one stands in for them.
-    worst = fitted(numbers == central).value if resample else max(runs[i].value for i in numbers[kept])
+    worst = float(fitted(numbers == central).value if resample else max(runs[i].value for i in numbers[kept]))
     nearest = np.argsort(-(aligned.components * aligned.components[central]).sum(axis=(1, 2)), kind="stable")
-    while (fit := fitted(kept)).value > worst + SLACK * abs(fit.loss) and kept.sum() > 1:
+    while float((fit := fitted(kept)).value) > worst + SLACK * abs(float(fit.loss)) and kept.sum() > 1:
         kept = np.isin(numbers, nearest[: kept.sum() * 2 // 3])
     spread = np.sqrt(
         ((aligned.components[kept] - _unit(np.asarray(fit.H) * scales)) ** 2).sum(axis=2).mean(axis=0)
@@ -217,15 +222,13 @@ def consensus(
 def _medians(
     runs: list[Fit], aligned: Alignment, kept: np.ndarray, scales: np.ndarray, objective: Objective
 ) -> np.ndarray:
-    centre = np.median(aligned.components[kept], axis=0)
+    centre = _median(aligned.components[kept])
     if objective.loss.barrier:  # a rare feature can have a median of zero in every component
         centre = np.maximum(centre, MEAN_FLOOR * aligned.components[kept].mean(axis=0))
     centre = centre / scales
     # Each component gets the size that it has in the runs, which is one if that is pinned.
     order = 1 if 1 in objective.simplex_sides else 2
-    sizes = np.array(
-        [np.linalg.norm(run.H, order, axis=1)[o] for run, o in zip(runs, aligned.order, strict=True)]
-    )
+    sizes = np.take_along_axis(np.linalg.norm([fit.H for fit in runs], order, axis=2), aligned.order, axis=1)
     lengths = np.linalg.norm(centre, order, axis=1)
     return centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
 

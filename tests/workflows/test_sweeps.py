@@ -8,6 +8,8 @@ import pytest
 import scipy.sparse
 
 import jnmf
+from jnmf import programs
+from jnmf.fit import loop
 from jnmf.workflows import batches, checkpoints, fingerprints, members
 from tests.helpers import RANK, close, distance, noisy
 
@@ -15,9 +17,12 @@ X = noisy(dtype=float)
 GRID = {"alpha": [0.0, 0.5], "beta": np.array([0.01, 0.2])}
 
 
-@pytest.fixture(params=["threads", "batches"])
+@pytest.fixture(params=["threads", "fused", "batches"])
 def engine(request, monkeypatch):
     """Accelerators run vmapped batches. Small ones with early pauses make members regroup."""
+    if request.param == "fused":
+        monkeypatch.setattr(members, "CHECKS_TO_FUSE", 0)
+        monkeypatch.setattr(loop, "FUSED_PACE", 1)
     if request.param == "batches":
         for module in (batches, members):
             monkeypatch.setattr(module, "fits_per_device", lambda: 4)
@@ -91,6 +96,45 @@ def test_a_score_decides_but_never_for_a_failed_member():
 def test_among_restarts_the_objective_decides():
     result = jnmf.sweep(X, 3, restarts=4, max_steps=2)
     assert result.best.value == result.table().objective.min() < result.table().objective.max()
+
+
+@pytest.mark.parametrize(
+    ("data", "objective", "options"),
+    [
+        (X * np.where(np.arange(20) == 7, 300, 1), jnmf.frobenius(), {}),
+        (X, jnmf.frobenius(X < 1) + jnmf.log_sparsity(0.01), {}),
+        (jnmf.prepare(scipy.sparse.csr_array(X)), jnmf.kl(), {"tol": 0, "max_steps": 25}),
+    ],
+    ids=["uneven", "missing cells and traps", "sparse counts"],
+)
+def test_many_small_fits_make_their_checks_within_one_program(x64, monkeypatch, data, objective, options):
+    with monkeypatch.context() as patch:
+        patch.setattr(members, "CHECKS_TO_FUSE", 10)
+        for name in ("check", "step"):
+            patch.setattr(loop, name, only_traced(getattr(loop, name)))
+        fits = jnmf.sweep(data, RANK, objective, restarts=3, init="random", **options).fits
+    for start, fit in enumerate(fits):
+        key = jax.random.fold_in(jax.random.key(0), start)
+        alone = jnmf.factorize(data, RANK, objective, init="random", key=key, **options)
+        assert (fit.steps, fit.status) == (alone.steps, alone.status)
+        assert distance(fit.W, alone.W) < 1e-6 and distance(fit.history.values, alone.history.values) < 1e-8
+
+
+def only_traced(fn):
+    def call(*arguments):
+        assert programs.is_tracing()
+        return fn(*arguments)
+
+    return call
+
+
+def test_restarts_share_one_padded_copy_of_the_data(monkeypatch):
+    jobs = []
+    monkeypatch.setattr(
+        members, "run_jobs", lambda given, size: batches.run_jobs(jobs.extend(given) or jobs, size)
+    )
+    jnmf.sweep(X, [2, 3], jnmf.pe_nmf, GRID, restarts=2, max_steps=1)
+    assert len({id(job.X) for _, job in jobs}) == 1 and jobs[0][1].X.shape != X.shape
 
 
 def test_any_argument_can_be_swept_and_closures_share_a_program(engine, compilations):
