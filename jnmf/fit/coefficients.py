@@ -94,7 +94,7 @@ def _by_active_sets(
     def solve(subproblem: Subproblem, by_row: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
         F, unsolved, unsure = by_row
 
-        def finished(carry: tuple[Flag, Factor, Array]) -> tuple[Flag, Factor, Array]:
+        def finished(carry: tuple[Array, Factor, Array]) -> tuple[Array, Factor, Array]:
             _, F, unsolved = carry
             rows = subproblem.pooled(unsure) > 0
             new, left = finish_rows(subproblem, scales, F, rows, tol, jnp.minimum(limit, FINISH_LIMIT))

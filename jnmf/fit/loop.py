@@ -211,8 +211,10 @@ def one_step(problem: Problem, solver: Solver, tiled: bool, _: Array, walk: Walk
         update = problem.by_rows(side, (pair[0], pair[1]), half_step, tiled)
         pair[side], _, memory[side], rise = update(by_row)
         total_rise += rise.sum()
-    momentum = walk.momentum.after_step(total_rise > 0) if solver.accelerate else walk.momentum
-    return Walk(problem.pinned((pair[0], pair[1]), walk.pair), walk.pair, momentum, (memory[0], memory[1]))
+    pairs, momentum = (problem.pinned((pair[0], pair[1]), walk.pair), walk.pair), walk.momentum
+    if solver.accelerate:
+        pairs, momentum = problem.balanced(*pairs), momentum.after_step(total_rise > 0)
+    return Walk(*pairs, momentum, (memory[0], memory[1]))
 
 
 @quiet

@@ -92,8 +92,8 @@ def _towards_non_negative(turn: Gram, U: Factor, V: Factor) -> Gram:
         return 1.5 * A - 0.5 * dot("kl,lm->km", gram(A), A)
 
     def one_round(_: Array, turn: Gram) -> Gram:
-        gradient = sum(dot("kn,ln->kl", jnp.maximum(dot("kl,ln->kn", turn, F), 0) ** 2, F) for F in (U, V))
-        A = divide(gradient, _lengths(gradient))
+        by_U, by_V = (dot("kn,ln->kl", jnp.maximum(dot("kl,ln->kn", turn, F), 0) ** 2, F) for F in (U, V))
+        A = divide(by_U + by_V, _lengths(by_U + by_V))
         A = divide(A, root(jnp.abs(gram(A)).sum(axis=1).max()))  # no singular value now exceeds one
         return lax.fori_loop(0, ORTHOGONALISING_STEPS, nearer_orthogonal, A)
 

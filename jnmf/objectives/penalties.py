@@ -78,6 +78,7 @@ class Entrywise(Labelled):
     strength: Array = eqx.field(converter=lambda s: non_negative(s, "strength"), kw_only=True)
 
     holds_scale: ClassVar[bool] = True
+    is_power: ClassVar[bool] = True
 
     @property
     def tied_to_rows(self) -> bool:

@@ -3,9 +3,10 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Float
@@ -17,7 +18,7 @@ from .feasible import Feasible, Fixed
 from .losses import Divergence
 from .missing import NewRows, Shrinkage, Slopes
 from .row_losses import RowLoss, ShrunkRowLoss, SplitRowLoss, SquaredRowLoss, column_scales
-from .scale import Norm, Pin
+from .scale import Norm, Pin, balancing
 from .sides import H_SIDE, SIDES, W_SIDE, Pair
 from .sizes import Size
 from .subproblem import Subproblem
@@ -70,6 +71,7 @@ class Problem:
     sizes: tuple[Size, Size]
     weight_sums: tuple[PerRow, PerRow] | None
     # The data's mass without what a few dominant rows or columns add, by which small errors are judged.
+    # New rows each stand alone, and have neither this nor the next.
     ordinary_mass: Array
     uneven: Flag
     shrinkage: Shrinkage | None
@@ -90,7 +92,8 @@ class Problem:
         feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
         pin = None if norm is None else Pin.of(norm, fixed, objective.penalties)
         matrix, sizes, weight_sums, shrinkage = _observe(X, objective.loss, new_rows, caps)
-        return cls(objective, feasible, pin, matrix, sizes, weight_sums, *_evenness(sizes), shrinkage)
+        evenness: tuple[Any, Any] = _evenness(sizes) if new_rows is None else (None, None)
+        return cls(objective, feasible, pin, matrix, sizes, weight_sums, *evenness, shrinkage)
 
     @property
     def loss(self) -> LossTerm:
@@ -161,6 +164,16 @@ class Problem:
         penalised = acting(t for t in self.objective.penalties if H_SIDE in t.sides and self.pin.norm == 2)
         stays = (self.pin.lengths(pair[H_SIDE]) > 0) | penalised
         return W, H if before is None else jnp.where(stays, H, before[H_SIDE])
+
+    def balanced(self, pair: Pair, before: Pair) -> tuple[Pair, Pair]:
+        """Both rescaled alike, where it is the penalties on the two factors that set the scale."""
+        penalties = self.objective.penalties
+        on_both = {side for term in penalties for side in term.sides} == set(SIDES)
+        if not on_both or self.objective.simplex_sides or not all(term.is_power for term in penalties):
+            return pair, before
+        scale = balancing(penalties, [feasible.fixed for feasible in self.feasible], pair)
+        scale = scale if self.pin is None else jnp.where(self.pin.components, 1, scale)
+        return (pair[0] * scale, pair[1] / scale), (before[0] * scale, before[1] / scale)
 
     def penalty(self, pair: Pair) -> Array:
         return sum((term.total(pair) for term in self.objective.penalties), jnp.zeros((), pair[0].dtype))

@@ -4,13 +4,14 @@ The penalty is read at the rescaled pair, `R(W·diag‖h‖, H/‖h‖)`. No res
 objective, so solvers move `H` freely and the result is renormalised afterwards.
 """
 
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool
 
-from ..numerics import Factor, is_traced, root
+from ..numerics import Factor, PerComponent, divide, is_traced, root
 from .feasible import Fixed
 from .sides import H_SIDE, W_SIDE, Pair
 from .terms import Objective, PenaltyTerm, acting
@@ -30,11 +31,8 @@ class Pin(NamedTuple):
     def of(
         cls, norm: Norm, fixed: tuple[Fixed | None, Fixed | None], penalties: tuple[PenaltyTerm, ...]
     ) -> "Pin":
-        free: Any = ~_held(penalties) if norm == "unless held" else True
-        for part in fixed:
-            if part is not None:
-                free &= (part.values == 0).all(axis=1, keepdims=True)
-        return cls(free, 1 if norm == 1 else 2)
+        loose: Any = ~_held(penalties) if norm == "unless held" else True
+        return cls(loose & _rescalable(fixed), 1 if norm == 1 else 2)
 
     def lengths(self, H: Factor) -> Array:
         total = (H**self.norm).sum(axis=1, keepdims=True)
@@ -47,6 +45,30 @@ class Pin(NamedTuple):
     def normal(self, H: Factor) -> Factor:
         """The gradient of each length, at a pinned `H`."""
         return jnp.where(self.components, H if self.norm == 2 else jnp.ones_like(H), 0)
+
+
+def balancing(penalties: tuple[PenaltyTerm, ...], fixed: Iterable[Fixed | None], pair: Pair) -> PerComponent:
+    """The `s` for which `(W s)(H / s)` costs less in `penalties` that are powers, and is nearer the least.
+
+    Half-steps find that balance only at a crawl, since each holds one factor at its old scale.
+    """
+    by_W, by_H = (
+        (sum(t.quadratic(pair, side).gradient for t in penalties if side in t.sides) * F).sum(
+            axis=1, keepdims=True
+        )
+        for side, F in enumerate(pair)
+    )
+    # Squares lie above lower powers, and for squares this is exact.
+    return jnp.where(_rescalable(fixed) & (by_H > 0), root(root(divide(by_H, by_W, 1))), 1)
+
+
+def _rescalable(fixed: Iterable[Fixed | None]) -> Bool[Array, "rank 1"] | bool:
+    """The components that have no fixed entry other than zero."""
+    free: Any = True
+    for part in fixed:
+        if part is not None:
+            free &= (part.values == 0).all(axis=1, keepdims=True)
+    return free
 
 
 def _held(penalties: tuple[PenaltyTerm, ...]) -> Bool[Array, "#rank 1"]:

@@ -207,6 +207,8 @@ class PenaltyTerm(Term):
     separable: ClassVar[bool] = False
     # Whether it keeps its factor from growing, so that one on each factor fixes the scale.
     holds_scale: ClassVar[bool] = True
+    # Whether each entry's part of it is a first or a second power of that entry.
+    is_power: ClassVar[bool] = False
     # Whether it may have local minima that catch a rough start, such as every zero under a root.
     traps: ClassVar[bool] = True
 
