@@ -15,7 +15,7 @@ from jaxtyping import Float
 from .fit import Fit, transform
 from .inputs import KeyLike, as_real, read_key, whole_number
 from .numerics import is_traced
-from .objectives import FROBENIUS, W_SIDE, Norm, Objective, Pin, Term, as_objective, pinned_norm
+from .objectives import FROBENIUS, Norm, Objective, Pin, Term, as_objective, pinned_norm
 from .programs import alike
 
 __all__ = ["NMFLayer"]
@@ -110,8 +110,7 @@ class NMFLayer(eqx.Module):
 
 def _treats_rows_alone(objective: Objective) -> bool:
     """Whether it is certain to be the same for every example, and to join none to another."""
-    separable = all(term.separable for term in objective.penalties if W_SIDE in term.sides)
-    return separable and not objective.has_functions and not is_traced(objective)
+    return objective.separates_samples and not objective.has_functions and not is_traced(objective)
 
 
 def _merging_batches(solve: Solve) -> Solve:

@@ -34,7 +34,8 @@ def padded_shape(X: MatrixLike, weights: Weights | None, axes: Collection[int]) 
     for axis in axes:
         size, cells = shape[axis], SPARSE_ROW_CELLS if sparse else shape[1 - axis]
         affordable = 1 << max((SPARE_CELLS // cells).bit_length() - 1, 0)
-        coarse = max(32, 1 << max(size.bit_length() - 3, 0))
+        # A single sample is common enough to have programs of its own.
+        coarse = 1 if size == 1 else max(32, 1 << max(size.bit_length() - 3, 0))
         shape[axis] = bucket(size, bits=7, least=min(affordable, coarse))
     return shape[0], shape[1]
 

@@ -33,8 +33,13 @@ def put(array: np.ndarray, ours: bool = False, device: Device | Sharding | None 
     # On a CPU, JAX may adopt a buffer even when it is told not to. NumPy also copies faster.
     if not ours and array.flags.c_contiguous and on_cpu(device):
         array = _copied(array, array.dtype)
+    return adopt(array, device)
+
+
+def adopt(arrays: PyTree, device: Device | Sharding | None = None) -> PyTree:
+    """`put` for arrays that are ours. One call for a whole pytree is faster than one for each."""
     with jax.ensure_compile_time_eval():
-        return jax.device_put(array, device).block_until_ready()
+        return jax.block_until_ready(jax.device_put(arrays, device))
 
 
 def _copied(array: np.ndarray, dtype: np.dtype, shape: tuple[int, ...] | None = None) -> np.ndarray:

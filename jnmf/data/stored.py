@@ -13,7 +13,7 @@ from ..numerics import is_traced
 from .devices import ShardedMatrix
 from .layout import SparseMatrix, lay_out
 from .limits import require_memory
-from .platform import narrowed, on_cpu, put
+from .platform import adopt, narrowed, on_cpu, put
 from .scatter import scatter
 
 Stored = Array | SparseMatrix | ShardedMatrix
@@ -95,7 +95,7 @@ def as_stored(
                 (X.data, X.indices, np.pad(X.indptr, (0, shape[0] - X.shape[0]), "edge")), shape
             )
         if not dense:
-            return jax.tree.map(lambda a: put(a, ours=True), lay_out(X, dtype, sizes, frozen))
+            return adopt(lay_out(X, dtype, sizes, frozen))
         if not on_cpu():
             return scatter(X, dtype)
         X = X.toarray()

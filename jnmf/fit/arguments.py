@@ -56,7 +56,7 @@ from .starts import OVERSAMPLING, STARTS
 from .stopping import MAX_STEPS, StoppingRule
 
 # The most arrays the size of the factors that are alive at once, as measured under Frobenius and KL.
-FACTOR_COPIES, DIVERGENCE_COPIES = 12, 20
+FACTOR_COPIES, DIVERGENCE_COPIES = 12, 24
 
 
 def read_job(

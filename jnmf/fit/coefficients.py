@@ -111,9 +111,8 @@ def _by_active_sets(
 
 def solve_for_fit(problem: Problem, solver: Solver, pair: Pair, tol: Real, wanted: Flag) -> Pair:
     """The pair with which a fit ends. Where it can, it starts afresh, and so gives what `transform` would."""
-    on_W = [term for term in problem.objective.penalties if W_SIDE in term.sides]
-    coupled = not all(term.separable and term.majorises for term in on_W)
-    warm = coupled or not is_built_in(solver) or any(term.traps for term in problem.objective.penalties)
+    traps = any(term.traps for term in problem.objective.penalties)
+    warm = traps or not (problem.objective.separates_samples and is_built_in(solver))
     W, _ = solve_W(problem, solver, pair, tol, wanted * np.int32(ROW_LIMIT), warm)
     H = pair[H_SIDE]
     return W, H if problem.objective.simplex_sides else _only_used(problem.feasible[H_SIDE], W, H)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.tree_util import register_dataclass
 from jaxtyping import Float
@@ -143,8 +142,7 @@ class Problem:
             )
             return fn(part.subproblem(W_SIDE, pair), tree)
 
-        on_W = [term for term in self.objective.penalties if W_SIDE in term.sides]
-        alone = all(term.separable and term.majorises and not term.tied_to_rows for term in on_W)
+        alone = self.objective.separates_samples and not any(t.tied_to_rows for t in self.objective.penalties)
         if tiled and side == W_SIDE and alone and (in_parts := self.X.in_tiles_of_rows(tile, len(pair[1]))):
             # These depend on all the rows.
             size = self.sizes[W_SIDE]._replace(curvature=self.sizes[W_SIDE].typical_curvature(self.X))

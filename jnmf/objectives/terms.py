@@ -348,6 +348,11 @@ class Objective(Record):
         return frozenset(term.side for term in self.terms if isinstance(term, Simplex))
 
     @property
+    def separates_samples(self) -> bool:
+        """Whether, for a given `H`, each row of `W` has a problem of its own."""
+        return all(term.separable and term.majorises for term in self.penalties if W_SIDE in term.sides)
+
+    @property
     def has_functions(self) -> bool:
         return any(term.holds_function for term in self.terms)
 

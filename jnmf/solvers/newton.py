@@ -18,7 +18,7 @@ KEEP = 1 / 3
 # A row has overshot if its last step now leads uphill by this share of how steeply it led down.
 OVERSHOT = 0.3
 # Its shortening then grows by the first factor, up to the last. Otherwise it falls by the second.
-GROWTH, DECAY, MAX_SHORTENING = 1.7, 0.9, 64
+GROWTH, DECAY, MAX_SHORTENING = 1.5, 0.85, 64
 # A step that is tested may bend this many times as much as expected. Up to two, it still descends.
 LEEWAY = 1.25
 

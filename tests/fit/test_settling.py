@@ -16,6 +16,7 @@ from tests.helpers import (
     mixtures,
     noisy,
     planted,
+    start,
     stored,
 )
 
@@ -216,3 +217,16 @@ def test_float32_gradients_of_the_angle_to_samsons_spectra(x64, real):
     slope = jax.jit(jax.grad(angle))
     for strength in np.linspace(0.999, 1.001, 12):
         assert slope(strength, data) == close((up - down) / 0.002, rel=0.05)
+
+
+@pytest.mark.parametrize(("loss", "known"), [("frobenius", 0), ("kl", 0), ("frobenius", 1)])
+def test_weak_penalties_on_both_factors_find_their_balance_in_few_steps(loss, known):
+    """At a minimum, rescaling a free component changes the two penalties by opposite amounts."""
+    X, (W, H) = noisy(), start()
+    objective = LOSSES[loss]() + jnmf.l1(1e-4, "W") + jnmf.l2(1e-2, "H")
+    fit = jnmf.factorize(
+        X, 3, objective, init=(W, H), fixed=H[:known] if known else None, tol=0, max_steps=40
+    )
+    by_W, by_H = 1e-4 * fit.W.sum(axis=0), 1e-2 * (fit.H**2).sum(axis=1)
+    np.testing.assert_allclose(by_W[known:], by_H[known:], rtol=0.01)
+    np.testing.assert_allclose(fit.H[:known], H[:known], rtol=1e-6)
