@@ -103,12 +103,12 @@ class NMFLayer(eqx.Module):
             transform, objective=objective, allow_negative=objective.loss.takes_negative
         )
         H = self.H
-        if is_traced(x) and is_traced(H) and _treats_rows_alone(objective):
+        if is_traced(x) and is_traced(H) and _can_merge_examples(objective):
             return _merging_batches(solve)(x[None], H)[0]
         return solve(x[None], H)[0]
 
 
-def _treats_rows_alone(objective: Objective) -> bool:
+def _can_merge_examples(objective: Objective) -> bool:
     """Whether it is certain to be the same for every example, and to join none to another."""
     return objective.separates_samples and not objective.has_functions and not is_traced(objective)
 

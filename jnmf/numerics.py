@@ -41,6 +41,12 @@ def diagonal_of(A: Gram) -> PerComponent:
     return lax.slice_in_dim(A.reshape(-1, 1), 0, A.size, len(A) + 1)
 
 
+def cosines(A: Gram) -> Gram:
+    """Between the vectors whose Gram matrix this is. Those of a zero vector are zero."""
+    lengths = root(diagonal_of(A))
+    return divide(divide(A, lengths), lengths.T)
+
+
 def tiny(a: Array) -> float:
     return float(jnp.finfo(a.dtype).tiny)
 
@@ -84,6 +90,11 @@ def positive(curvature: Array) -> Array:
 def root(a: Array) -> Array:
     """A square root whose derivative at zero is zero."""
     return jnp.where(a > 0, jnp.sqrt(jnp.where(a > 0, a, 1)), 0)
+
+
+def finite(a: Array) -> Array:
+    """For what may have overflowed upwards, and will be multiplied by zero."""
+    return jnp.minimum(a, jnp.finfo(a.dtype).max)
 
 
 def at_least(a: Array, floor: ArrayLike) -> Array:

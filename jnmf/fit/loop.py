@@ -205,13 +205,17 @@ def one_step(problem: Problem, solver: Solver, tiled: bool, _: Array, walk: Walk
         move, memory = as_move(subproblem, F, memory, solver.update(subproblem, F, memory))
         return move.F, before, memory, across(move.uphill * (move.F - before))
 
-    total_rise = jnp.zeros((), pair[0].dtype)
+    total_rise, previous = jnp.zeros((), pair[0].dtype), list(walk.pair)
     for side in SIDES:
-        by_row = pair[side], walk.pair[side], memory[side], jnp.zeros_like(pair[side][0])
+        by_row = pair[side], previous[side], memory[side], jnp.zeros_like(pair[side][0])
         update = problem.by_rows(side, (pair[0], pair[1]), half_step, tiled)
-        pair[side], _, memory[side], rise = update(by_row)
+        # Keeping the `previous` that comes back through the tiles spares XLA a copy of it.
+        pair[side], previous[side], memory[side], rise = update(by_row)
         total_rise += rise.sum()
-    pairs, momentum = (problem.pinned((pair[0], pair[1]), walk.pair), walk.pair), walk.momentum
+    pairs, momentum = (
+        (problem.pinned((pair[0], pair[1]), walk.pair), (previous[0], previous[1])),
+        walk.momentum,
+    )
     if solver.accelerate:
         pairs, momentum = problem.balanced(*pairs), momentum.after_step(total_rise > 0)
     return Walk(*pairs, momentum, (memory[0], memory[1]))

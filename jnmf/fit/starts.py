@@ -235,7 +235,7 @@ def named_start(
     # An SVD says too little about losses that weigh small entries far above large ones.
     rotated = name == "auto" and (isinstance(problem.loss, KullbackLeibler) or not problem.loss.barrier)
     W, H = spa(problem, rank) if name == "spa" else from_svd(problem, rank, rotated)
-    # Where zero is only a trap, and not a pole, the start that is asked for by name keeps its zeros.
+    # "nndsvd" keeps its zeros, as published, unless they could make the loss infinite.
     if problem.loss.barrier or (positive and name != "nndsvd"):
         seen = [X.row_sums(jnp.abs)[None] > 0 for X in (problem.X, problem.X.T)]
         W, H = (

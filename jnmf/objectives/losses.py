@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from ..data import VANISHES, Matrix, Stored, Sum
 from ..inputs import MatrixLike, all_non_negative, as_real, float_type, scalar
-from ..numerics import Factor, Flag, Real, at_least, divide, epsilon, is_traced, quotient, tiny
+from ..numerics import Factor, Flag, Real, at_least, divide, epsilon, finite, is_traced, quotient, tiny
 from .sizes import Size
 from .terms import Objective, SplitLoss
 
@@ -63,10 +63,6 @@ def _apart(a: Array, b: Array) -> Array:
     return at_least(a, at_least(epsilon(a) ** 2 * b, tiny(a)))
 
 
-def _finite(a: Array) -> Array:
-    return jnp.minimum(a, jnp.finfo(a.dtype).max)
-
-
 @jax.custom_jvp
 def _kl(x: Array, y: Array) -> Array:
     # In terms of the one rounded ratio, the error shrinks with the misfit.
@@ -95,7 +91,7 @@ class KullbackLeibler(Divergence):
         return jnp.where(x > 0, quotient(x, _apart(y, x)), 0)
 
     def newton_curvature(self, x: Array, y: Array) -> Array:
-        return _finite(divide(self.pull(x, y) ** 2, x))
+        return finite(self.pull(x, y) * divide(self.pull(x, y), x))
 
     def parts(self, X: Matrix, F: Factor, G: Factor, *more: Sum) -> tuple[Array, ...]:
         return X.project_weights(G), *X.reduce(F, G, Sum(self.pull, G, VANISHES), *more)
@@ -143,7 +139,7 @@ class BetaDivergence(Divergence):
     def newton_curvature(self, x: Array, y: Array) -> Array:
         # The true one is negative far above the data if β < 1, and far below it if β > 2.
         push, pull = self.push(x, y), self.pull(x, y)
-        return _finite(quotient(jnp.maximum((self.beta - 1) * push + (2 - self.beta) * pull, pull), y))
+        return finite(quotient(jnp.maximum((self.beta - 1) * push + (2 - self.beta) * pull, pull), y))
 
     def size(self, X: Matrix) -> Size:
         return Size(X.apply(Sum(lambda x, y: x * self.push(x, x)), shifted=True))
@@ -225,7 +221,8 @@ def kl(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
 def itakura_saito(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The Itakura-Saito divergence `Σ Ω (x/y − log(x/y) − 1)`, for power spectra.
 
-    It is infinite at zero, so `1e-9` of each row's mean is added to both `x` and `y`.
+    It is infinite at zero, so `1e-9` of each row's mean is added to both `x` and `y`. It is not for data with
+    many zeros: fitting some of those is worth predicting others billions of times too high. Use `kl` there.
     """
     return Objective((ItakuraSaito(weights=weights, missing=missing),))
 

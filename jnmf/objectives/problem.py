@@ -21,7 +21,7 @@ from .scale import Norm, Pin, balancing
 from .sides import H_SIDE, SIDES, W_SIDE, Pair
 from .sizes import Size
 from .subproblem import Subproblem
-from .terms import LossTerm, Objective, acting
+from .terms import LossTerm, Objective, SplitLoss, acting
 
 # Data is uneven if capping its heavy rows, or its heavy columns, leaves less than this share of its mass.
 EVEN = 0.5
@@ -230,7 +230,7 @@ def _measure(problem: Problem, pair: Pair, recount: bool) -> tuple[Array, Slopes
     misfit = size._replace(mass=problem.ordinary_mass).misfit(loss) / 2
 
     share, rounded = ROUNDING * epsilon(value), size.mass
-    if squared:  # where each residual is formed, it is rounded, and not its terms
+    if isinstance(problem.loss, SplitLoss):  # where each residual is formed, it is rounded, and not its terms
         by_residual = root(problem.ordinary_mass) * root(jnp.abs(value)) + share * size.mass
         rounded = by_residual if rough is None else jnp.where(rough, by_residual, rounded)
     if slopes is not None:

@@ -1,14 +1,26 @@
 """A loss as a function of one factor, with the other held fixed. It is a sum over rows."""
 
 from dataclasses import dataclass, field
-from typing import Self
+from typing import NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float
 
 from ..data import Matrix, Sum, across
-from ..numerics import Factor, Gram, PerRow, diagonal_of, divide, dot, epsilon, mean_of_positive, root
+from ..numerics import (
+    ROUNDING,
+    Factor,
+    Gram,
+    PerRow,
+    diagonal_of,
+    divide,
+    dot,
+    epsilon,
+    finite,
+    mean_of_positive,
+    root,
+)
 from .losses import Divergence
 from .missing import MissingCells, Slopes
 from .sizes import Size
@@ -41,6 +53,18 @@ def column_scales(loss: LossTerm, G: Factor, weights: PerRow | None) -> Float[Ar
     return root(jnp.where(scales > 0, divide(scales, scales.max()), 1))[None]
 
 
+class Expansion(NamedTuple):
+    """A loss near `F`. A Newton step takes its `curvature`, and stationarity is judged by the other.
+
+    `needed` is what each entry must be for the data that no other component predicts.
+    """
+
+    gradient: Factor
+    curvature: Factor
+    judging_curvature: Factor
+    needed: Factor | float = 0.0
+
+
 @dataclass(frozen=True)
 class RowLoss:
     """The loss of each row of `X` as a function of `F`, for the other factor `G`."""
@@ -57,15 +81,12 @@ class RowLoss:
         """The shape of the rows' Hessians. One for each row would take `rank` times the work and memory."""
         return self.X.gram(self.G * column_scales(self.loss, self.G, self.column_weights))
 
-    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
-        """The gradient, the curvature for a Newton step, and that of `survey`.
-
-        `by_others` is the gradient of the other terms.
-        """
+    def expansion(self, F: Factor, by_others: Factor | float) -> Expansion:
+        """`by_others` is the gradient of the other terms."""
         gradient, curvature = self.X.reduce(
             F, self.G, self._first_derivatives(self.G), self._second_derivatives(self.G**2)
         )
-        return gradient, self._not_flat(curvature), self._not_flat(curvature)
+        return Expansion(gradient, self._not_flat(curvature), self._not_flat(curvature))
 
     def values(self, F: Factor) -> PerRow:
         return self.X.reduce(F, self.G, self.loss.entries)[0]
@@ -127,19 +148,21 @@ class SplitRowLoss(RowLoss):
     def _bounded_curvature(self, F: Factor, push: Factor, pull: Factor) -> Factor:
         # The true one is unbounded near zero, where any point would then look stationary.
         mass = jnp.maximum(self.size.mass, across(F * push))[None]
-        return divide(push, mass) * jnp.maximum(push, pull)
+        return finite(divide(push, mass) * jnp.maximum(push, pull))
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         push, pull = self.loss.parts(self.X, F, self.G)
         return push, pull, self._bounded_curvature(F, push, pull)
 
-    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
+    def expansion(self, F: Factor, by_others: Factor | float) -> Expansion:
         bends = self.loss.sum_of(self.loss.newton_curvature, self.G**2, 2)
         push, pull, curvature = self.loss.parts(self.X, F, self.G, bends)
-        bounded = self._bounded_curvature(F, push, pull)
+        bounded, total_push = self._bounded_curvature(F, push, pull), push + jnp.maximum(by_others, 0)
+        unshared = jnp.fmin(F * curvature, pull)  # a curvature that has overflowed can be NaN
         # Far below the data, a Newton step would only double an entry. At `push / F` it is multiplicative.
-        highest = divide(push + jnp.maximum(by_others, 0), F, jnp.finfo(F.dtype).max)
-        return push - pull, jnp.maximum(jnp.fmin(curvature, highest), bounded), bounded
+        highest = divide(total_push, jnp.where(unshared > total_push, F, 0), jnp.finfo(F.dtype).max)
+        curvature = jnp.maximum(jnp.fmin(curvature, highest), bounded)
+        return Expansion(push - pull, curvature, bounded, divide(F * unshared, total_push))
 
     def survey(self, F: Factor) -> tuple[PerRow, Factor, Factor]:
         push, pull, values = self.loss.parts(self.X, F, self.G, self.loss.entries)
@@ -189,8 +212,8 @@ class SquaredRowLoss(RowLoss):
     def curvature(self, F: Factor) -> Factor:
         return self.diagonal
 
-    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
-        return self.gradient(F), self.diagonal, self.diagonal
+    def expansion(self, F: Factor, by_others: Factor | float) -> Expansion:
+        return Expansion(self.gradient(F), self.diagonal, self.diagonal)
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         push = jnp.maximum(self.hessian_times(F), 0) + jnp.maximum(-self.cross, 0)
@@ -198,7 +221,7 @@ class SquaredRowLoss(RowLoss):
 
     def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
         excess = self.along(change) / 2
-        return excess, excess
+        return excess, excess + ROUNDING * epsilon(F) * self.size.mass  # as the change itself is rounded
 
 
 @dataclass(frozen=True)
@@ -231,12 +254,12 @@ class ShrunkRowLoss(RowLoss):
         gradient = self._mixed(gradient, self.missing.gradient_onto(F, self.G))
         return values, gradient, self._mixed(curvature, self.missing.curvature())
 
-    def expansion(self, F: Factor, by_others: Factor | float) -> tuple[Factor, Factor, Factor]:
+    def expansion(self, F: Factor, by_others: Factor | float) -> Expansion:
         by_missing = self.missing.gradient_onto(F, self.G)
         by_others = (by_others + self.slopes.missing[None] * by_missing) / self.slopes.observed[None]
-        gradient, *curvatures = self.observed.expansion(F, by_others)
+        gradient, *curvatures, needed = self.observed.expansion(F, by_others)
         newton, judging = (self._mixed(curvature, self.missing.curvature()) for curvature in curvatures)
-        return self._mixed(gradient, by_missing), newton, judging
+        return Expansion(self._mixed(gradient, by_missing), newton, judging, needed)
 
     def split(self, F: Factor) -> tuple[Factor, Factor, Factor]:
         missing = self.missing.split(F)

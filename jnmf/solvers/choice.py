@@ -8,7 +8,7 @@ from .hals import HALS
 from .multiplicative import MultiplicativeUpdates
 from .newton import Newton
 
-# Fastest first. The first three leave no case to the others.
+# Fastest first. One of the first three takes every objective.
 SOLVERS: tuple[Solver, ...] = (HALS(), Newton(), ProjectedGradient(), MultiplicativeUpdates(), ALS())
 
 

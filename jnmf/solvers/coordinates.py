@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from ..data import Coupling, descent_for
-from ..numerics import Factor, Gram, diagonal_of, divide, dot, root
+from ..numerics import Factor, Gram, cosines, diagonal_of, divide, dot, root
 from ..objectives import Quadratic, Subproblem
 
 SWEEPS = 3
@@ -30,9 +30,8 @@ def with_scaled_hessians(
     The loss has this `gradient`. Its `gram`, rescaled to the row's `curvature`, stands in for its Hessian. In
     the variables `Z = √curvature (F − lower)`, all rows have the same one.
     """
-    gram, gradient = subproblem.loss.gram, gradient + penalty.gradient
-    lengths = root(diagonal_of(gram))
-    couplings = [Coupling(off_diagonal(divide(divide(gram, lengths), lengths.T)))]
+    gradient = gradient + penalty.gradient
+    couplings = [Coupling(off_diagonal(cosines(subproblem.loss.gram)))]
     scale = root(curvature)
     unit, Z = divide(1, scale), scale * (F - lower)
     own, pull = penalty.diagonal, dot("kl,ln->kn", couplings[0].gram, Z)

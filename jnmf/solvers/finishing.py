@@ -20,12 +20,11 @@ from ..numerics import (
     Flag,
     PerRow,
     Real,
-    diagonal_of,
+    cosines,
     divide,
     dot,
     epsilon,
     gram,
-    root,
 )
 from ..objectives import Subproblem
 from .active_set import change_of_row
@@ -40,10 +39,8 @@ HESSIAN_CELLS = 2**23
 
 def independence(G: Factor) -> Array:
     """The least eigenvalue of the live components' cosines: one if they are orthogonal, zero if dependent."""
-    products = gram(G)
-    lengths = root(diagonal_of(products))
-    cosines = jnp.where(jnp.eye(len(G), dtype=bool), 1, divide(divide(products, lengths), lengths.T))
-    return jnp.linalg.eigvalsh(cosines, symmetrize_input=False)[0]
+    between = jnp.where(jnp.eye(len(G), dtype=bool), 1, cosines(gram(G)))
+    return jnp.linalg.eigvalsh(between, symmetrize_input=False)[0]
 
 
 class Trial(NamedTuple):

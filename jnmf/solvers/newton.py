@@ -5,9 +5,10 @@ from typing import NamedTuple
 import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
 from ..data import across
-from ..numerics import ROUNDING, Factor, PerRow, divide, epsilon
+from ..numerics import ROUNDING, Factor, PerRow, divide, epsilon, finite, root
 from ..objectives import Objective, SplitLoss, Subproblem
 from .base import BuiltIn, Move, refusal_of_simplex
 from .coordinates import ORDERS, with_scaled_hessians
@@ -21,12 +22,17 @@ OVERSHOT = 0.3
 GROWTH, DECAY, MAX_SHORTENING = 1.5, 0.85, 64
 # A step that is tested may bend this many times as much as expected. Up to two, it still descends.
 LEEWAY = 1.25
+# A direction needs few digits, and is kept in one signed byte for each entry.
+BYTE = 127
 
 
 class Memory(NamedTuple):
-    """Each row's last `change`, the rate of its `descent` there, and by what its steps are divided."""
+    """The `direction` of each row's last step, the `descent` along it, and by what its steps are divided.
 
-    change: Factor
+    The direction is scaled by the root of the curvature, and has the length `BYTE`.
+    """
+
+    direction: Int[Array, "rank rows"]
     descent: PerRow
     shortening: PerRow
     turn: Array
@@ -55,20 +61,25 @@ class Newton(BuiltIn):
 
     def init(self, subproblem: Subproblem, F: Factor) -> Memory:
         none = 0 * F  # which, unlike a constant, is sharded as F is
-        return Memory(none, none[0], none[0] + 1, jnp.zeros((), jnp.int32), jnp.zeros((), F.dtype))
+        return Memory(
+            none.astype(jnp.int8), none[0], none[0] + 1, jnp.zeros((), jnp.int32), jnp.zeros((), F.dtype)
+        )
 
     def update(self, subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss, penalty = subproblem.loss, damped(subproblem, F, memory.damping)
-        by_loss, curvature, judging_curvature = loss.expansion(F, penalty.gradient)
+        by_loss, curvature, judging_curvature, needed = loss.expansion(F, penalty.gradient)
         gradient, shortening = by_loss + penalty.gradient, memory.shortening
         tested = not (self.accelerate and isinstance(loss.loss, SplitLoss))
         if not tested:
-            overshot = across(gradient * memory.change) > OVERSHOT * memory.descent
+            ascent = across(divide(gradient, root(curvature)) * memory.direction)
+            overshot = ascent > OVERSHOT * memory.descent
             shortening = jnp.clip(shortening * jnp.where(overshot, GROWTH, DECAY), 1, MAX_SHORTENING)
-        lower = _lower_bound(F, gradient, curvature) if loss.loss.barrier else 0.0
-        new = with_scaled_hessians(
-            subproblem, F, by_loss, shortening[None] * curvature, penalty, memory.turn, lower
-        )
+        shortened = finite(shortening[None] * curvature)
+        lower: Factor | float = 0.0
+        if loss.loss.barrier:
+            alone = F - divide(jnp.minimum(gradient, 0), shortened + penalty.diagonal)
+            lower = jnp.maximum(_share_to_keep(F, gradient, curvature) * F, jnp.minimum(needed, alone))
+        new = with_scaled_hessians(subproblem, F, by_loss, shortened, penalty, memory.turn, lower)
         change = new - F
         descent = -across(gradient * change)
         if tested:
@@ -78,14 +89,15 @@ class Newton(BuiltIn):
             new, shortening = jnp.where(held[None], new, F), jnp.maximum(shortening, 1)
         move = Move(new, gradient, subproblem.gain(F, gradient, judging_curvature))
         move, damping = verified(subproblem, F, penalty, memory.damping, move)
-        return move, Memory(change, descent, shortening, (memory.turn + 1) % ORDERS, damping)
+        scaled = root(curvature) * change
+        stretch = divide(BYTE, root(across(scaled * scaled)))
+        direction = jnp.round(stretch[None] * scaled).astype(jnp.int8)
+        return move, Memory(direction, stretch * descent, shortening, (memory.turn + 1) % ORDERS, damping)
 
 
-def _lower_bound(F: Factor, gradient: Factor, curvature: Factor) -> Factor:
-    """How far entries may fall where a prediction of zero can cost without bound.
+def _share_to_keep(F: Factor, gradient: Factor, curvature: Factor) -> Factor:
+    """Of each entry, where a prediction of zero can cost without bound.
 
-    If an entry alone predicts some positive data, its best value is at least `F² curvature / gradient`. If it
-    belongs at zero, that share of `F` is squared by every step, and soon vanishes.
+    If an entry belongs at zero, this share is squared by every step, and soon underflows.
     """
-    share = jnp.minimum(divide(F * curvature, gradient, 1), KEEP)
-    return jnp.where(share > epsilon(F) ** 2, share * F, 0)
+    return jnp.where(F * curvature < KEEP * gradient, divide(F * curvature, gradient), KEEP)

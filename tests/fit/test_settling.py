@@ -8,6 +8,7 @@ from scipy.special import kl_div
 
 import jnmf
 from tests.helpers import (
+    ENTRY,
     LOSSES,
     close,
     degrees,
@@ -230,3 +231,14 @@ def test_weak_penalties_on_both_factors_find_their_balance_in_few_steps(loss, kn
     by_W, by_H = 1e-4 * fit.W.sum(axis=0), 1e-2 * (fit.H**2).sum(axis=1)
     np.testing.assert_allclose(by_W[known:], by_H[known:], rtol=0.01)
     np.testing.assert_allclose(fit.H[:known], H[:known], rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", [0, 4])
+def test_under_a_divergence_an_outlier_does_not_hide_a_rise_in_the_loss(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.poisson(3 * rng.gamma(0.5, 1, (60, 5)) @ rng.gamma(0.5, 1, (5, 40))).astype(np.float32)
+    without = jnmf.factorize(X, 4, jnmf.beta_divergence(3))
+    X[3, 4] = 1e6  # which one more component can take
+    Y = np.matmul(*factors(jnmf.factorize(X, 5, jnmf.beta_divergence(3))))
+    assert ENTRY["beta"](X.astype(float), Y, 3)[X < 1e6].sum() < 1.5 * without.loss  # local minima differ
+    assert Y[3, 4] == close(1e6, rel=2e-6)

@@ -3,6 +3,7 @@
 import contextlib
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -46,7 +47,9 @@ CASES = {
     "KL over a background": ("sparse", jnmf.kl(LISTED) + jnmf.l1(0.1, on="W"), {}),
     "beta": ("sparse", LOSSES["beta"](), {}),
     "simplex": ("sparse", jnmf.kl() + jnmf.simplex(on="W"), {"solver": jnmf.ProjectedGradient()}),
-    "a loss with no curvature": ("dense", jnmf.loss(lambda x, y: abs(x - y)), {}),
+    # Solving for W would end on its kinks, where a rounding error decides each step.
+    "a loss with no curvature": ("dense", jnmf.loss(lambda x, y: abs(x - y)), {"tol": 0}),
+    "a smooth function": ("dense", jnmf.loss(lambda x, y: jnp.hypot(x - y, 100)), {}),
     "coupled rows": ("dense", jnmf.frobenius() + jnmf.graph(ring(61), 0.1, on="W"), {}),
     "a strength per row": ("dense", jnmf.frobenius() + jnmf.l1(OMEGA[:, :1] / 9, on="W"), {}),
     "an optimiser": ("dense", jnmf.kl(), {"solver": jnmf.ProjectedGradient(optax.adam(0.01))}),
@@ -58,7 +61,7 @@ def test_tiles_change_no_fit(x64):
     def fits():
         return {
             (name, steps): jnmf.factorize(
-                stored(X, storage), RANK, objective, init=start(SHAPE), tol=tol, max_steps=steps, **more
+                stored(X, storage), RANK, objective, init=start(SHAPE), max_steps=steps, **{"tol": tol} | more
             )
             for name, (storage, objective, more) in CASES.items()
             for tol, steps in [(0, 0), (0, 3), (0.01, 12)]

@@ -117,7 +117,7 @@ def test_fits_end_at_a_kuhn_tucker_point(x64, solver, loss, penalty, storage, we
     assert fit.converged and fit.kkt <= 1e-4
     assert W.min() >= 0 and H.min() >= 0 and not fit.dead.any()
     assert fit.value <= fit.history.values[0]
-    assert fit.loss == close((omega * ENTRY[loss](X, W @ H)).sum(), rel=1e-6)
+    assert fit.loss == close(omega[omega > 0] @ ENTRY[loss](X, W @ H)[omega > 0], rel=1e-6)
     R = omega * SLOPE[loss](X, np.maximum(W @ H, 1e-30))
     by_W, by_H = (a + b for a, b in zip((R @ H.T, W.T @ R), slopes(W, H), strict=True))
     # Each constraint pushes back along its normal, by its Lagrange multiplier.

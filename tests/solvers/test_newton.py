@@ -1,5 +1,7 @@
 """What Newton steps promise beyond the contract of all solvers."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import kl_div
@@ -15,13 +17,21 @@ def documents(seed, shape=(80, 120), rank=4):
     return rng.poisson(30 * means).astype(np.float32)
 
 
-def test_where_components_do_not_overlap_a_step_is_newtons(x64):
+@pytest.mark.parametrize("off", [0.01, 0.9, 1.1])
+def test_where_components_do_not_overlap_a_step_under_kl_is_exact(x64, off):
     support = np.kron(np.eye(2), np.ones(10))
     X, H = noisy(dtype=float) + 1, support * start(rank=2)[1]
-    counts = X @ support.T
-    W = 1.1 * counts / H.sum(axis=1)  # a tenth above the best
-    gradient, curvature = H.sum(axis=1) - counts / W, counts / W**2
-    fit = jnmf.factorize(X, 2, jnmf.kl(), init=(W, H), fixed=H, tol=0, max_steps=1)
+    best = X @ support.T / H.sum(axis=1)
+    fit = jnmf.factorize(X, 2, jnmf.kl(), init=(off * best, H), fixed=H, tol=0, max_steps=1)
+    np.testing.assert_allclose(fit.W, best, rtol=1e-12)
+
+
+def test_at_rank_one_a_step_is_newtons(x64):
+    X, H = noisy(dtype=float) + 1, start(rank=1)[1]
+    W = 1.1 * X @ H.T / (H**2).sum()
+    gradient, curvature = np.sinh(W @ H - X) @ H.T, np.cosh(W @ H - X) @ H.T**2
+    objective = jnmf.loss(lambda x, y: jnp.cosh(y - x))
+    fit = jnmf.factorize(X, 1, objective, init=(W, H), fixed=H, tol=0, max_steps=1)
     np.testing.assert_allclose(fit.W, W - gradient / curvature, rtol=1e-12)
 
 
@@ -60,3 +70,20 @@ def test_it_needs_far_fewer_steps_than_multiplicative_updates():
         for solver, steps in [(None, 40), (jnmf.MultiplicativeUpdates(), 160)]
     )
     assert newton.loss < multiplicative.loss
+
+
+def test_a_component_that_alone_predicts_a_tiny_entry_keeps_it():
+    tiny = 10.0 ** -np.array([6, 12, 18, 26, 34])
+    X = np.column_stack([np.ones(5), np.full(5, 2), tiny]).astype(np.float32)
+    W = jnmf.transform(X, np.float32([[1, 1, 0], [0, 1, 1]]), jnmf.kl())
+    # The second coefficient w has the gradient 2 − 2/1.5 − tiny/w.
+    np.testing.assert_allclose(W, np.column_stack([np.full(5, 1.5), 1.5 * tiny]), rtol=0.05)
+
+
+def test_unrolled_gradients_do_not_depend_on_the_units():
+    def entry(X):
+        fit = jnmf.factorize(X, 3, jnmf.kl(), adjoint=jnmf.Unrolled())
+        return (fit.W @ fit.H)[0, 0]
+
+    X, gradient = np.random.default_rng(0).poisson(3, (12, 9)).astype(np.float32), jax.jit(jax.grad(entry))
+    assert max(distance(gradient(X * np.float32(scale)), gradient(X)) for scale in (1e-12, 1e12)) < 0.01
