@@ -38,7 +38,7 @@ Descent = Callable[[Factor, Order, list[Coupling], Factor, Array], Factor]
 
 def descent_for(X: Matrix, F: Factor, couplings: list[Coupling]) -> Descent:
     """The fastest form of `descend` for a factor like `F`, along the rows of `X`."""
-    in_blocks = couplings[0].scale is None and len(F) >= (BLOCKS_ON_CPU if on_cpu() else 2 * BLOCK)
+    in_blocks = len(couplings) == 1 and len(F) >= (BLOCKS_ON_CPU if on_cpu() else 2 * BLOCK)
     whole = _descend_in_blocks if in_blocks else descend
     count, size = F.shape[1], X.tile_rows(*F.shape)
 
@@ -76,7 +76,7 @@ def descend(
 def _descend_in_blocks(
     F: Factor, order: Order, couplings: list[Coupling], offset: Factor, inverse_diagonal: Array
 ) -> Factor:
-    """For one coupling. A single product gives the pull on a block from outside it."""
+    """For one coupling, with no scale. A single product gives the pull on a block from outside it."""
     rank, A = len(F), couplings[0].gram
     # The last block of a sweep is filled up with a component that does not exist.
     blocks = jnp.pad(order.reshape(-1, rank), ((0, 0), (0, -rank % BLOCK)), constant_values=rank)

@@ -11,6 +11,7 @@ from scipy.special import pseudo_huber
 
 import jnmf
 from examples.extensions import AdaptiveGradient, PseudoHuber, Roughness
+from jnmf.data import descent
 from tests import helpers
 from tests.helpers import (
     RANK,
@@ -282,3 +283,16 @@ def test_the_choices_for_an_accelerator_change_no_result(x64, accelerator):
     expected = results()
     accelerator()
     assert all(distance(a, b) < 1e-9 for a, b in zip(results(), expected, strict=True))
+
+
+@pytest.mark.parametrize("loss", ["frobenius", "kl"])
+def test_sweeping_in_blocks_keeps_a_penalty_that_couples_components(x64, monkeypatch, loss):
+    X, objective = noisy(dtype=float), LOSSES[loss](OMEGA, missing="ignore") + jnmf.overlap(0.5, "W")
+
+    def fitted():
+        jax.clear_caches()
+        return jnmf.factorize(X, RANK, objective, init=start(), tol=0, max_steps=5).W
+
+    expected = fitted()
+    monkeypatch.setattr(descent, "BLOCKS_ON_CPU", RANK)
+    assert distance(fitted(), expected) < 1e-9
