@@ -212,13 +212,12 @@ def one_step(problem: Problem, solver: Solver, tiled: bool, _: Array, walk: Walk
         # Keeping the `previous` that comes back through the tiles spares XLA a copy of it.
         pair[side], previous[side], memory[side], rise = update(by_row)
         total_rise += rise.sum()
-    pairs, momentum = (
-        (problem.pinned((pair[0], pair[1]), walk.pair), (previous[0], previous[1])),
-        walk.momentum,
-    )
+    new, old = problem.pinned((pair[0], pair[1]), walk.pair), (previous[0], previous[1])
+    momentum = walk.momentum
     if solver.accelerate:
-        pairs, momentum = problem.balanced(*pairs), momentum.after_step(total_rise > 0)
-    return Walk(*pairs, momentum, (memory[0], memory[1]))
+        new, old = problem.balanced(new, old)
+        momentum = momentum.after_step(total_rise > 0)
+    return Walk(new, old, momentum, (memory[0], memory[1]))
 
 
 @quiet
