@@ -55,6 +55,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     Attributes:
         components_, n_components_, reconstruction_err_, n_iter_: As in scikit-learn.
         objective_: What was minimised.
+        dispersion_: The estimate under `negative_binomial("estimate")`, and otherwise `None`.
         status_: How the fit ended.
     """
 
@@ -152,6 +153,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.components_, self.n_components_, self.n_iter_ = H, rank, max(int(fit.steps), 1)
         self.reconstruction_err_ = np.sqrt(2 * max(float(fit.loss), 0))
         self.objective_, self.status_ = objective, fit.status
+        self.dispersion_ = fit.dispersion
         self._learnt, self._typical = Learnt.of(W, objective), W.mean(axis=0)
         return W
 
@@ -185,7 +187,7 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         table, H = self._read(X, reset=False), np.asarray(self.components_)
         with jax.enable_x64(table.X.dtype == np.float64):
             # As in scikit-learn, the parameters count as they are now, and `components_` can be assigned.
-            objective = self._objective(table.X.shape)
+            objective = self._objective(table.X.shape).given(getattr(self, "dispersion_", None))
             fitted = getattr(self, "_typical", ())
             typical = fitted if len(fitted) == len(H) else None
             return _worded_as_scikit_learn(

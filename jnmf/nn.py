@@ -15,7 +15,19 @@ from jaxtyping import Float
 from .fit import Fit, transform
 from .inputs import KeyLike, as_real, read_key, whole_number
 from .numerics import is_traced
-from .objectives import FROBENIUS, Norm, Objective, Pin, Term, as_objective, pinned_norm
+from .objectives import (
+    FROBENIUS,
+    H_SIDE,
+    ConstraintTerm,
+    Norm,
+    Objective,
+    Pin,
+    Shapes,
+    Term,
+    as_objective,
+    feasible_for,
+    pinned_norm,
+)
 from .programs import alike
 
 __all__ = ["NMFLayer"]
@@ -45,9 +57,9 @@ class Constant:
 class NMFLayer(eqx.Module):
     """Maps one non-negative example to its coefficients in a learnable dictionary.
 
-    The dictionary `H` is the absolute value of `weight`, with rows rescaled as `factorize` would,
-    so any Optax optimiser keeps it valid. The objective is not trained; to learn its numbers, pass
-    one to the call.
+    The dictionary `H` is the absolute value of `weight`, within its constraints and with rows rescaled
+    as `factorize` would, so any Optax optimiser keeps it valid. The objective is not trained; to learn its
+    numbers, pass one to the call.
 
     ```python
     layer = jnmf.nn.NMFLayer.from_fit(jnmf.factorize(X, 10))
@@ -71,7 +83,12 @@ class NMFLayer(eqx.Module):
         shape = whole_number(rank, "rank", 1), whole_number(features, "features", 1)
         # Squaring spreads the entries out, so that the components start less alike.
         self.weight = jax.random.uniform(read_key(key), shape) ** 2 / features**0.5
-        self.objective = Constant(as_objective(objective))
+        objective, shapes = as_objective(objective), Shapes(1, features, rank, self.weight.dtype)
+        terms = [
+            t.fitted_to(shapes) if isinstance(t, ConstraintTerm) and t.on == "H" else t
+            for t in objective.terms
+        ]
+        self.objective = Constant(Objective(tuple(terms)))
         self.norm = pinned_norm(self.objective(), normalize)
 
     @classmethod
@@ -84,10 +101,10 @@ class NMFLayer(eqx.Module):
 
     @property
     def H(self) -> Float[Array, "rank features"]:
-        H = jnp.abs(self.weight)
+        H = feasible_for(self.objective(), H_SIDE)._replace(axis=None).enter(jnp.abs(self.weight))
         if self.norm is None:
             return H
-        return Pin.of(self.norm, (None, None), self.objective().penalties).apply((H, H))[1]
+        return Pin.of(self.norm, (None, None), self.objective()).apply((H, H))[1]
 
     def __call__(
         self, x: Float[Array, " features"], objective: Objective | None = None, *, key: KeyLike = None

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int, PyTree
 
 Tree = TypeVar("Tree")
@@ -100,6 +100,28 @@ def finite(a: Array) -> Array:
 def at_least(a: Array, floor: ArrayLike) -> Array:
     """`maximum`, whose derivative selects where `maximum`'s would multiply infinity by zero."""
     return jnp.where(a <= floor, floor, a)
+
+
+def at_most(a: Array, ceiling: ArrayLike) -> Array:
+    return jnp.where(a >= ceiling, ceiling, a)
+
+
+@jax.custom_jvp
+def with_derivative_of(value: Array, other: Array) -> Array:
+    """`value`, which changes as `other` does. Unless it is differentiated, `other` is never computed."""
+    return value
+
+
+with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))
+
+
+def hashed_noise(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """Numbers in [-1, 1) with no pattern. `jax.random` would add 0.2 s to every compilation."""
+    row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
+    mixed = (row + 1) * jnp.uint32(2654435761) + column
+    for multiplier in (2246822507, 3266489909):
+        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
+    return (mixed >> 8).astype(dtype) / 2**23 - 1
 
 
 def is_traced(tree: PyTree) -> bool:

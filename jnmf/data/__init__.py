@@ -4,7 +4,7 @@ from .binding import bind
 from .blocks import Block, Blocks, Placer, stacked
 from .buckets import padded_shape, padded_weights, resized
 from .coverage import is_complete, name_unobserved
-from .descent import Coupling, descent_for
+from .descent import Coupling, descend, descent_for
 from .devices import ShardedMatrix, Split, as_sharded, on_devices, split_of
 from .distribute import shard, split_like
 from .entries import check_entries
@@ -13,6 +13,7 @@ from .limits import host_memory, memory_limit, require_memory
 from .matrix import VANISHES, Matrix, Sum, has_cancelled
 from .platform import (
     across,
+    each_line,
     fits_per_device,
     light_program,
     local_devices,
@@ -35,7 +36,7 @@ from .stored import (
     values_of,
     with_values,
 )
-from .tiles import Rows
+from .tiles import Rows, pick, place
 from .weighting import (
     Weights,
     adjacency_in_order,

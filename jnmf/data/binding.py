@@ -17,10 +17,20 @@ from .stored import Stored
 from .weighting import Weights
 
 
-def bind(X: Stored, weights: Weights | None = None) -> Matrix:
-    """The operator for `X` under `weights`, with zero in every cell of weight zero."""
+def bind(X: Stored, weights: Weights | None = None, units: Weights | None = None) -> Matrix:
+    """The operator for `X` under `weights`, with zero in every cell of weight zero.
+
+    `units` give cells a unit of their own, for the sums that ask for it. They are never sparse.
+    """
     if isinstance(X, ShardedMatrix):
-        return _sharded(X, weights)
+        return _sharded(X, weights, units)
+    if units is not None:
+        matrix: Any = bind(
+            X.todense() if isinstance(X, SparseMatrix) and units.entries is not None else X, weights
+        )
+        return replace(
+            matrix, units=_outer(units, X) if isinstance(matrix, Sparse) else _broadcastable(units, X)
+        )
     if weights is None:
         if isinstance(X, SparseMatrix):
             return _sparse([(X, Entries(X.by_row, X.values))], ones(X.shape, X.dtype))
@@ -38,26 +48,37 @@ def bind(X: Stored, weights: Weights | None = None) -> Matrix:
     return Dense(_blank(X.todense() if isinstance(X, SparseMatrix) else X, entries), _blank(entries, entries))
 
 
-def _sharded(X: ShardedMatrix, weights: Weights | None) -> Sharded:
-    split, specs = X.split, None
-    if weights is not None:
-        if isinstance(weights.entries, SparseMatrix):
-            if isinstance(X.parts, SparseMatrix):
-                raise ValueError(
-                    "For a sharded sparse X, pass traced sparse weights through jnmf.shard first."
-                )
-            entries = weights.entries.todense(0 if weights.background is None else weights.background)
-            weights = replace(weights, entries=split.padded(entries, 0), background=None)
-        rows = weights.rows
-        if rows is None and split.padding:
-            rows = jnp.ones((1 if weights.columns is None else len(weights.columns), split.rows), X.dtype)
-        weights = replace(
-            weights,
-            rows=None if rows is None else split.padded(rows, 1),
-            entries=joined_parts(weights.entries),
-        )
-        specs = Weights(split.spec(1), P(), split.spec(), P())  # type: ignore[arg-type]
-    return Sharded(split.per_device(bind, (split.spec(), specs), split.spec())(X.parts, weights), split)
+def _broadcastable(units: Weights, X: Stored) -> Array:
+    rows, columns = _outer(units, X)
+    entries: Any = 1 if units.entries is None else units.entries.astype(X.dtype)
+    if units.rows is None:
+        return columns * entries
+    return (
+        rows.T if units.columns is None else Outer(rows, columns).block(jnp.int32(0), X.shape[0])
+    ) * entries
+
+
+def _sharded(X: ShardedMatrix, weights: Weights | None, units: Weights | None) -> Sharded:
+    split = X.split
+    spec = Weights(split.spec(1), P(), split.spec(), P())  # type: ignore[arg-type]
+    specs = split.spec(), weights and spec, units and spec
+    weights, units = (part and _by_device(X, part) for part in (weights, units))
+    return Sharded(split.per_device(bind, specs, split.spec())(X.parts, weights, units), split)
+
+
+def _by_device(X: ShardedMatrix, weights: Weights) -> Weights:
+    split = X.split
+    if isinstance(weights.entries, SparseMatrix):
+        if isinstance(X.parts, SparseMatrix):
+            raise ValueError("For a sharded sparse X, pass traced sparse weights through jnmf.shard first.")
+        entries = weights.entries.todense(0 if weights.background is None else weights.background)
+        weights = replace(weights, entries=split.padded(entries, 0), background=None)
+    rows = weights.rows
+    if rows is None and split.padding:
+        rows = jnp.ones((1 if weights.columns is None else len(weights.columns), split.rows), X.dtype)
+    return replace(
+        weights, rows=None if rows is None else split.padded(rows, 1), entries=joined_parts(weights.entries)
+    )
 
 
 def _blank(values: Array, weights: Array) -> Array:

@@ -19,6 +19,7 @@ class Dense(Matrix):
     values: Float[Array, "samples features"]
     weights: Float[Array, "samples #features"] | None = None
     offset: Float[Array, "samples 1"] | None = None
+    units: Float[Array, "#samples #features"] | None = None
     flipped: bool = eqx.field(static=True, default=False)
     first: Array | None = None
     length: int | None = eqx.field(static=True, default=None)
@@ -57,8 +58,8 @@ class Dense(Matrix):
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
         def rows(start: Array, size: int) -> Tile:
             start = start if self.first is None else start + self.first
-            parts = (self.values, self.weights, self.offset)
-            return Tile(*(a if a is None else window(a, start, size, 0) for a in parts))  # type: ignore[arg-type]
+            parts = (self.values, self.weights, self.offset, self.units)
+            return Tile(*(a if a is None or len(a) == 1 else window(a, start, size, 0) for a in parts))  # type: ignore[arg-type]
 
         return reduce_tiles(rows, F, G, sums, self.flipped)
 

@@ -28,13 +28,16 @@ class Sum(NamedTuple):
     """Asks for `Σⱼ Ωᵢⱼ fn(xᵢⱼ, yᵢⱼ) ontoₖⱼ` for each row `i`, where `Y = Fᵀ G`.
 
     Without `onto` the result is a plain sum per row. `degree` says that `fn(0, y)` is a multiple
-    of `y**degree` (0, 1, or onto at most one line, 2) or, if negative, zero; sparse data then never visits
+    of `y**degree` (0, 1 or 2) or, if negative, zero; sparse data then never visits
     the entries that it does not store. `None` promises nothing.
+
+    With a `homogeneity` of `p`, a cell that has a unit `u` of its own counts as `uᵖ fn(x / u, y / u)`.
     """
 
     fn: Callable[[Array, Array], Array]
     onto: Array | None = None
     degree: int | None = None
+    homogeneity: int | None = None
 
 
 class Matrix(Record):
@@ -167,16 +170,21 @@ class Tile(NamedTuple):
     values: Array
     weights: Array | None
     offset: Array | None
+    units: Array | None = None
 
 
 def evaluate(request: Sum, block: Tile, y: Array) -> Array:
-    x, weights, offset = block
+    x, weights, offset, units = block
+    scale: Array | int = 1
     if offset is not None:
         x, y = x + offset, y + offset
+    if units is not None and request.homogeneity is not None:
+        units = jnp.where(units > 0, units, 1)  # padding has none
+        x, y, scale = x / units, y / units, units**request.homogeneity
     if weights is None:
-        return request.fn(x, y)
+        return scale * request.fn(x, y)
     # Cells of weight zero get harmless arguments, so that nothing there can turn into NaN.
-    return weights * request.fn(jnp.where(weights > 0, x, 1), jnp.where(weights > 0, y, 1))
+    return weights * scale * request.fn(jnp.where(weights > 0, x, 1), jnp.where(weights > 0, y, 1))
 
 
 def reduce_tiles(

@@ -91,6 +91,14 @@ def transposed(lines: Array) -> Array:
     return lines.T
 
 
+def each_line(fn: Callable[..., Result], *arrays: Array) -> Result:
+    """For an `fn` that walks along the lines of `arrays`, an entry at a time.
+
+    On a CPU such a loop becomes one kernel of machine code, unless it is batched.
+    """
+    return jax.lax.map(lambda lines: fn(*lines), arrays) if on_cpu() else jax.vmap(fn)(*arrays)
+
+
 def tile_cells() -> int:
     """Dense entries handled at a time, so that they stay in the device's cache."""
     return 2**20 if on_cpu() else 2**22

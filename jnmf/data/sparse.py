@@ -66,6 +66,7 @@ class Sparse(Matrix):
     offset: Outer | None = None
     flipped: bool = eqx.field(static=True, default=False)
     first: Array | None = None
+    units: Outer | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -85,9 +86,11 @@ class Sparse(Matrix):
 
     @property
     def T(self) -> Self:
-        background, offset = self.background and self.background.T, self.offset and self.offset.T
+        background, offset, units = (o and o.T for o in (self.background, self.offset, self.units))
         assert self.first is None
-        return type(self)(self.turned, self.parts, background, self.size[::-1], offset, not self.flipped)
+        return type(self)(
+            self.turned, self.parts, background, self.size[::-1], offset, not self.flipped, None, units
+        )
 
     def unweighted(self) -> Self:
         parts, turned = ((Entries(*side[-1][:2]),) for side in (self.parts, self.turned))
@@ -107,9 +110,16 @@ class Sparse(Matrix):
 
     def cut(self, rows: Rows) -> Self:
         assert self.first is None and not self.flipped
-        background, offset = (o and Outer(rows.of(o.rows), o.columns) for o in (self.background, self.offset))
+        background, offset, units = (
+            o and Outer(rows.of(o.rows), o.columns) for o in (self.background, self.offset, self.units)
+        )
         return replace(
-            self, background=background, size=(rows.size, self.size[1]), offset=offset, first=rows.start
+            self,
+            background=background,
+            size=(rows.size, self.size[1]),
+            offset=offset,
+            first=rows.start,
+            units=units,
         )
 
     def reduce(self, F: Factor, G: Factor, *sums: Sum) -> tuple[Array, ...]:
@@ -129,9 +139,11 @@ class Sparse(Matrix):
 
     def _zeros(self, F: Factor, G: Factor, request: Sum) -> Array | int:
         """The sum if every entry were an unstored zero."""
-        fn, onto, degree = request
+        fn, onto, degree, _ = request
         if self.background is None or degree is None or degree < 0:
             return 0
+        if degree == 2 and onto is not None and len(onto) > 1:
+            return lax.map(lambda line: self._zeros(F, G, request._replace(onto=line[None])), onto)[:, 0]
         rows, columns = self.background
         lines = jnp.ones_like(G[:1]) if onto is None else onto
         lines = lines * G if degree == 2 else lines
@@ -158,10 +170,10 @@ class Sparse(Matrix):
             if self.first is not None:
                 rows = jnp.clip(rows - self.first, 0, len(Ft) - 1)
             y = _predict(rows, columns, Ft, Gt)
-            offset = None if self.offset is None else self.offset.at(rows, columns)
+            offset, units = (None if o is None else o.at(rows, columns) for o in (self.offset, self.units))
             updated = []
             for total, request, onto in zip(totals, sums, ontos, strict=True):
-                terms = evaluate(request, Tile(tile.values, tile.weights, offset), y)
+                terms = evaluate(request, Tile(tile.values, tile.weights, offset, units), y)
                 if self.background is not None and request.degree >= 0:  # type: ignore[operator]
                     terms -= evaluate(request, Tile(jnp.zeros_like(y), tile.covered, None), y)
                 if onto is None:
@@ -207,7 +219,8 @@ class Sparse(Matrix):
             weights = (
                 None if part.weights is None or weights is None else take_slots(part.weights, slots, weights)
             )
-        return Tile(values, weights, None if self.offset is None else self.offset.block(start, size))
+        offset, units = (None if o is None else o.block(start, size) for o in (self.offset, self.units))
+        return Tile(values, weights, offset, units)
 
 
 def _tile_size(chunks: int) -> int:

@@ -1,5 +1,6 @@
 """Updating arrays in place, a tile of rows at a time. Rows lie along the last axis."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,11 @@ from ..numerics import Tree
 
 def window(a: Array, start: Array, size: int, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(a, start, size, axis, allow_negative_indices=False)
+
+
+# One entry or line of an array, and the array with that one replaced. The number is known to be in range.
+pick = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+place = functools.partial(lax.dynamic_update_index_in_dim, axis=0, allow_negative_indices=False)
 
 
 def _by_row(a: ArrayLike) -> bool:

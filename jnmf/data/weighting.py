@@ -80,6 +80,16 @@ class Weights(Record):
 
         return replace(self, rows=scaled(self.rows, rows), columns=scaled(self.columns, columns))
 
+    def by_groups(self, rows: AnyArray, columns: AnyArray) -> "Weights":
+        """Multiplied by `rowsᵀ columns`, which have one line for each group. No cell is in two of those."""
+        count = max(1 if part is None else len(part) for part in (self.rows, self.columns))
+
+        def crossed(own: Array | None, lines: AnyArray) -> PyTree:
+            own_lines = np.ones((count, 1), lines.dtype) if own is None else own
+            return (own_lines[:, None] * lines[None]).reshape(-1, lines.shape[1])
+
+        return replace(self, rows=crossed(self.rows, rows), columns=crossed(self.columns, columns))
+
     def on_devices_of(self, split: Split | None) -> "Weights":
         """With `entries` where the rows of `X` are."""
         return (
@@ -88,7 +98,7 @@ class Weights(Record):
             else replace(self, entries=split_like(self.entries, split, "weights"))
         )
 
-    def check(self, shape: tuple[int, ...]) -> None:
+    def check(self, shape: tuple[int, ...], name: str = "weights") -> None:
         found = [
             *([] if self.entries is None else [("shape", self.entries.shape, shape)]),
             *([] if self.rows is None else [("rows", self.rows.shape[1], shape[0])]),
@@ -97,7 +107,7 @@ class Weights(Record):
         for what, given, needed in found:
             if given != needed:
                 raise ValueError(
-                    f"The weights do not match X in {what}: {given} against {needed}. Build them "
+                    f"The {name} do not match X in {what}: {given} against {needed}. Build them "
                     "for this X, with one row per sample."
                 )
 

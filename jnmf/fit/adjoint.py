@@ -11,15 +11,15 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from ..data import on_devices
-from ..numerics import ROUNDING, Tree, epsilon, root
-from ..objectives import H_SIDE, SIDES, W_SIDE, LossTerm, Pair
+from ..numerics import ROUNDING, Factor, Tree, epsilon, root, with_derivative_of
+from ..objectives import H_SIDE, SIDES, W_SIDE, LossTerm, Pair, Problem, restrictions
 from ..programs import Result, Skeleton, large_program, split_arrays
 from ..solvers import independence, precise_solver
 from .coefficients import solve_new_rows
 from .job import Job, by_sample, report
 from .loop import State, Walk, check, iterate, one_step, start
 from .result import Fit
-from .sensitivity import sensitivity, snap
+from .sensitivity import sensitivity, snap, step_to
 from .stopping import STRIDE, StoppingRule, next_check
 
 # Components count as dependent if their `independence` is under this many rounding errors.
@@ -78,7 +78,7 @@ def _unrolled(job: Job, steps: int) -> Fit:
 
     def stretch(state: State, _: None) -> tuple[State, None]:
         due = jnp.minimum(next_check(state.checked), jnp.minimum(state.steps + STRIDE, last_step))
-        advance = functools.partial(one_step, replace(problem, slopes=state.anchor.slopes), solver, False)
+        advance = functools.partial(one_step, problem.holding(state.anchor.parameters), solver, False)
 
         def once(walk: Walk, i: Array) -> tuple[Walk, None]:
             return lax.cond(state.steps + i < due, advance, lambda _, walk: walk, i, walk), None
@@ -88,8 +88,8 @@ def _unrolled(job: Job, steps: int) -> Fit:
 
     # One stretch measures the start, and one may be cut short by a check.
     state, _ = lax.scan(jax.checkpoint(stretch, prevent_cse=False), state, length=steps // STRIDE + 3)
-    fit, loss = report(job, state), problem.X.reduce(*state.best.pair, problem.loss.entries)[0].sum()
-    value = problem.value(state.best.pair, loss)
+    fit, near = report(job, state), problem.holding(state.best.parameters)
+    value = near.value(state.best.pair, loss := near.loss_at(state.best.pair).sum())
     return replace(fit, value=with_derivative_of(fit.value, value), loss=with_derivative_of(fit.loss, loss))
 
 
@@ -97,10 +97,12 @@ def with_derivatives(adjoint: Implicit, job: Job, fit: Fit) -> Fit:
     """The `fit`, with the derivatives that it has as the solution of the `job`."""
     pair, value = as_solution(adjoint, job, (fit.W.T, fit.H), fit.value)
     problem = job.problem()
-    if problem.shrinkage is None:
+    if problem.shrinkage is None and not problem.loss.estimates:
         loss = with_derivative_of(fit.loss, value - problem.penalty(pair))
     else:
-        loss = with_derivative_of(fit.loss, problem.X.reduce(*pair, problem.loss.entries)[0].sum())
+        parameters = problem.parameters_at(pair)
+        loss = with_derivative_of(fit.loss, problem.holding(parameters).loss_at(pair).sum())
+        fit = fit.but(dispersion=jax.tree.map(with_derivative_of, fit.dispersion, parameters.dispersion))
     return replace(fit, W=pair[W_SIDE].T, H=pair[H_SIDE], value=value, loss=loss)
 
 
@@ -161,17 +163,26 @@ def _tangents(
     # For higher derivatives, the polished point moves with the inputs too.
     polished, _ = as_solution(replace(adjoint, max_steps=0), job, polished, kkt.sum())
 
+    steps = {s: step_to(job.problem(), polished, s) for s in sides if restrictions(job.objective, s)}
+
+    def entered(problem: Problem, side: int, F: Factor) -> Factor:
+        """It moves with its fixed entries and its constraints."""
+        feasible = problem.feasible[side]
+        return with_derivative_of(F, feasible.project(*steps[side])) if side in steps else feasible.enter(F)
+
     def conditions(point: tuple[list[Array], Array]) -> tuple[Pair, tuple[Array, ...], Array]:
         problem = skeleton.filled(point[0]).problem()
         W, H = polished[W_SIDE], polished[H_SIDE] if sides == SIDES else point[1]
-        at = problem.feasible[W_SIDE].enter(W), problem.feasible[H_SIDE].enter(H)
+        at = entered(problem, W_SIDE, W), entered(problem, H_SIDE, H)
         near = problem.near(at)
         gradients = tuple(near.subproblem(side, at).gradient(at[side]) for side in sides)
-        return (at, gradients, problem.value(at, problem.X.reduce(*at, problem.loss.entries)[0]))
+        return (at, gradients, near.value(at, near.loss_at(at)))
 
     # The objective is level in the factors, so its own change needs no solve.
     direct, forces, value = _pushforward(conditions, (arrays, pair[H_SIDE]), moving)
-    changes = sensitivity(job.problem(), polished, sides, forces, kkt, uncertainty, adjoint.max_iterations)
+    changes = sensitivity(
+        job.problem(), polished, sides, forces, direct, kkt, uncertainty, adjoint.max_iterations
+    )
     moved = dict(zip(sides, changes, strict=True))
     return (direct[W_SIDE] + moved[W_SIDE], direct[H_SIDE] + moved.get(H_SIDE, 0)), value
 
@@ -197,7 +208,8 @@ def _polished_rows(adjoint: Implicit, job: Job, pair: Pair) -> tuple[Pair, Array
 def _polished_fit(adjoint: Implicit, job: Job, pair: Pair) -> tuple[Pair, Array, Array]:
     """The pair solved tightly, with its residual against the misfit and against the data's size."""
     problem, solver = job.problem(), precise_solver(job.solver, job.objective)
-    size, loss = problem.sizes[W_SIDE].total(), problem.X.reduce(*pair, problem.loss.entries)[0].sum()
+    near = problem.near(pair)
+    size, loss = near.sizes[W_SIDE].total(), near.loss_at(pair).sum()
     share = root(size.misfit(loss) / jnp.maximum(size.mass, 1e-37))
     reachable = jnp.maximum(adjoint.tol_for(problem.loss), ROUNDING * epsilon(loss) / share)
     rule = StoppingRule(reachable, jnp.inf, np.int32(adjoint.max_steps))
@@ -214,11 +226,3 @@ def _polished_fit(adjoint: Implicit, job: Job, pair: Pair) -> tuple[Pair, Array,
     blur = DEPENDENT_ROUNDINGS * epsilon(loss)
     dependent = jnp.minimum(*map(independence, best.pair)) < blur
     return best.pair, best.score.kkt, jnp.maximum(best.score.kkt * share, blur * dependent)
-
-
-@jax.custom_jvp
-def with_derivative_of(value: Array, other: Array) -> Array:
-    return value
-
-
-with_derivative_of.defjvp(lambda primals, tangents: (with_derivative_of(*primals), tangents[1]))

@@ -23,7 +23,7 @@ from ..inputs import (
     whole_number,
 )
 from ..numerics import Factor, Flag, is_traced
-from ..objectives import FROBENIUS, H_SIDE, W_SIDE, NewRows, Objective, Term, as_objective
+from ..objectives import FROBENIUS, H_SIDE, W_SIDE, NewRows, Objective, Term, as_objective, restrictions
 from ..programs import array_module, as_jax, eager_if_concrete, fetch, is_tracing, possibly, program
 from ..solvers import Solver, is_built_in
 from .adjoint import Implicit, Unrolled, as_solution, constant, run_unrolled, with_derivatives
@@ -151,6 +151,11 @@ def transform(
     if H.ndim != 2 or len(H) == 0:
         raise ValueError(f"H must be rank x features, but has shape {H.shape}. Pass fit.H.")
     objective = as_objective(objective)
+    if objective.loss.estimates:
+        raise ValueError(
+            "transform cannot estimate a dispersion, which would tie each row to the others. Pass that of "
+            "the fit: jnmf.negative_binomial(fit.dispersion)."
+        )
     tied = [term.name for term in objective.terms if term.tied_to_rows]
     if tied and not same_rows:
         raise ValueError(
@@ -173,10 +178,11 @@ def transform(
             )
     quiet = return_solved or is_traced(tol) or tol == 0
     tol = scalar(objective.loss.row_tol if tol is None else tol, "tol").astype(shapes.dtype)
-    limit = ROW_LIMIT if is_built_in(job.solver) else job.solver.max_steps
+    finishes = is_built_in(job.solver) and not restrictions(job.objective, W_SIDE)
+    limit = ROW_LIMIT if finishes else job.solver.max_steps
     job = replace(
         job,
-        objective=_without_unseen_features(job.objective.without_penalties(on=["H"]), H),
+        objective=without_unseen_features(job.objective.without_penalties(on=["H"]), H),
         rule=StoppingRule(tol, 0.0, read_steps(limit if max_steps is None else max_steps)),
         valid=job.valid & all_non_negative((H, typical)),
         new_rows=NewRows(H, typical),
@@ -193,7 +199,7 @@ def transform(
     return (as_jax(W), as_jax(solved)) if return_solved else as_jax(W)
 
 
-def _without_unseen_features(objective: Objective, H: Array) -> Objective:
+def without_unseen_features(objective: Objective, H: Array) -> Objective:
     """A feature that no component holds cannot be predicted. Under a barrier, it would drown the others."""
     if not (loss := objective.loss).barrier:
         return objective

@@ -44,6 +44,9 @@ from ..objectives import (
     Pair,
     Shapes,
     Term,
+    check_fixed,
+    check_no_escape,
+    check_together,
     pinned_norm,
 )
 from ..programs import is_tracing
@@ -87,6 +90,10 @@ def read_job(
     random = isinstance(init, str) and init == "random"
     job = replace(job, init=_read_init(init, job), key=read_key(key) if random else None)
     valid = job.valid & all_non_negative((known, job.init if isinstance(job.init, tuple) else None))
+    for side in SIDES:
+        valid &= check_fixed(objective, side, known[side])
+    if normalize == "auto" and not any(part and (is_traced(part) or part.values.any()) for part in known):
+        check_no_escape(objective)
     if not entries_checked:
         valid &= check_entries(job.X, objective.loss.weights, allow_negative)
         name_unobserved(job.X, objective.loss.weights, shapes[:2], table.names)
@@ -130,6 +137,7 @@ def read_data(
         f"Factorizing a {shapes.samples:,} x {shapes.features:,} matrix at rank {rank:,}",
     )
     objective = objective.fitted_to(shapes)
+    check_together(objective)
     solver, weights, shape = check_solver(solver, objective), objective.loss.weights, shapes[:2]
     if solver.treats_rows_alone and not is_tracing():
         sides = [side for side in padded_sides if all(term.ignores_empty(side) for term in objective.terms)]

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxtyping import Bool
 
 from ..numerics import Count, Factor, Flag, Real
-from ..objectives import H_SIDE, W_SIDE, Feasible, Pair, Problem, Slopes, Subproblem
+from ..objectives import H_SIDE, W_SIDE, Feasible, Objective, Pair, Problem, Slopes, Subproblem, restrictions
 from ..programs import fetch, is_tracing, large_program, possibly, program, repeat_while
 from ..solvers import (
     Solver,
@@ -56,10 +56,14 @@ def solve_W(
     solver = precise_solver(solver, problem.objective)
     found = _by_half_steps(problem, solver, pair, tol, limit, warm)
     # Active-set steps are seldom needed, and take as long to compile as all the rest of a fit.
-    if is_built_in(solver) and possibly(found.any_unsure):
+    if _can_finish(problem, solver) and possibly(found.any_unsure):
         with contextlib.nullcontext() if is_tracing() else ONE_AT_A_TIME:
             return jax.block_until_ready(_by_active_sets(problem, found, pair[H_SIDE], tol, limit))
     return found.W, found.unsolved
+
+
+def _can_finish(problem: Problem, solver: Solver) -> bool:
+    return is_built_in(solver) and not problem.feasible[W_SIDE].restricted
 
 
 @program
@@ -72,7 +76,8 @@ def _by_half_steps(
 
     def solve(subproblem: Subproblem, by_row: tuple[Factor, Array, Array]) -> tuple[Factor, Array, Array]:
         F = by_row[0] if warm else even_start(subproblem)
-        steps = jnp.where(dependent & subproblem.separable, jnp.minimum(limit, FEW_STEPS), limit)
+        few = dependent & subproblem.separable & _can_finish(problem, solver)
+        steps = jnp.where(few, jnp.minimum(limit, FEW_STEPS), limit)
         memory = jax.tree.map(jnp.asarray, solver.init(subproblem, F))
         F, _, unsolved = solve_rows(solver, subproblem, F, memory, tol * jnp.clip(apart / SAFE, 0, 1), steps)
         unsure = (dependent | (unsolved & subproblem.separable)) & (limit > 0)
@@ -112,10 +117,17 @@ def _by_active_sets(
 def solve_for_fit(problem: Problem, solver: Solver, pair: Pair, tol: Real, wanted: Flag) -> Pair:
     """The pair with which a fit ends. Where it can, it starts afresh, and so gives what `transform` would."""
     traps = any(term.traps for term in problem.objective.penalties)
-    warm = traps or not (problem.objective.separates_samples and is_built_in(solver))
+    warm = (
+        traps
+        or problem.feasible[W_SIDE].restricted
+        or not (problem.objective.separates_samples and is_built_in(solver))
+    )
     W, _ = solve_W(problem, solver, pair, tol, wanted * np.int32(ROW_LIMIT), warm)
     H = pair[H_SIDE]
-    return W, H if problem.objective.simplex_sides else _only_used(problem.feasible[H_SIDE], W, H)
+    keeps_unused = problem.objective.simplex_sides or any(
+        t.may_set_scale for t in problem.objective.constraints
+    )
+    return W, H if keeps_unused else _only_used(problem.feasible[H_SIDE], W, H)
 
 
 @program
@@ -143,6 +155,8 @@ def solve_new_rows(
     without it, as in a fit.
     """
     traps, H = not warm and any(term.traps for term in problem.objective.penalties), pair[H_SIDE]
+    if not warm and problem.feasible[W_SIDE].restricted:
+        pair, warm, traps = _from_unrestricted(problem, solver, pair, tol, limit), True, False
     if problem.shrinkage is None and not traps:
         return solve_W(problem, solver, pair, tol, limit, warm)
 
@@ -155,6 +169,24 @@ def solve_new_rows(
         return _after_round(problem, now, (W, H), unsolved, tol, postponed)
 
     return repeat_while(lambda now: now.goes_on, one_round, _first_round(problem, pair, warm))[:2]
+
+
+def _from_unrestricted(problem: Problem, solver: Solver, pair: Pair, tol: Real, limit: Count) -> Pair:
+    """The allowed `W` nearest to the unrestricted solution, which active-set steps can find."""
+    feasible, H = problem.feasible[W_SIDE], pair[H_SIDE]
+    terms = problem.objective.terms
+    objective = Objective(
+        tuple(t for t in terms if not any(t is other for other in restrictions(problem.objective)))
+    )
+    plain = replace(problem, objective=objective, feasible=(Feasible(), Feasible()))
+    W, _ = solve_new_rows(plain, solver, pair, tol, np.int32(ROW_LIMIT) * (limit > 0), warm=False)
+    return _nearest_allowed(replace(plain, feasible=(feasible, Feasible())), (W, H)), H
+
+
+@program
+def _nearest_allowed(problem: Problem, pair: Pair) -> Factor:
+    subproblem, W = problem.subproblem(W_SIDE, pair), pair[W_SIDE]
+    return subproblem.project(W, subproblem.curvature(W))
 
 
 @program

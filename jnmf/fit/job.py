@@ -13,7 +13,18 @@ from jaxtyping import PyTree
 
 from ..data import Stored, resized
 from ..numerics import Flag, PerRow
-from ..objectives import H_SIDE, W_SIDE, FixedPair, NewRows, Norm, Objective, Pair, Problem, Shapes
+from ..objectives import (
+    H_SIDE,
+    W_SIDE,
+    FixedPair,
+    NewRows,
+    Norm,
+    Objective,
+    Pair,
+    Problem,
+    Shapes,
+    restrictions,
+)
 from ..programs import array_module, as_jax, possibly
 from ..solvers import Solver
 from .loop import State, Walk, start
@@ -50,7 +61,9 @@ class Job:
 
     @property
     def signature(self) -> Hashable:
-        return type(self.solver), self.solver.accelerate, self.norm, self.objective.simplex_sides
+        limited = tuple((term.name, term.on) for term in restrictions(self.objective))  # type: ignore[attr-defined]
+        solver = type(self.solver), self.solver.accelerate
+        return *solver, self.norm, self.objective.simplex_sides, limited, self.objective.loss.estimates
 
     def first_pair(self, problem: Problem) -> Pair:
         """What its named start stands for."""
@@ -89,7 +102,10 @@ def outcome(job: Job, state: State) -> Fit:
     W, value, loss, kkt = W.T, score.value, score.loss, score.kkt
     if possibly(invalid):
         W, H, value, loss, kkt = (a + jnp.where(invalid, jnp.nan, 0) for a in (W, H, value, loss, kkt))
-    return Fit(W, H, value, loss, kkt, xp.asarray(state.steps), status.astype(np.int32), state.history, None)
+    steps, dispersion = xp.asarray(state.steps), state.best.parameters.dispersion
+    return Fit(
+        W, H, value, loss, kkt, steps, status.astype(np.int32), state.history, None, dispersion=dispersion
+    )
 
 
 def report(job: Job, state: State) -> Fit:

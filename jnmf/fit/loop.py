@@ -7,7 +7,6 @@ Between the two, a fused fit has `step` and `check` in such a loop, and leaves `
 import functools
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -18,8 +17,8 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from ..data import across
-from ..numerics import Count, Factor, Flag, PerRow
-from ..objectives import H_SIDE, SIDES, Pair, Point, Problem, Score, Slopes, Subproblem
+from ..numerics import ROUNDING, Count, Factor, Flag, PerRow, epsilon
+from ..objectives import SIDES, Feasible, Pair, Parameters, Point, Problem, Score, Subproblem
 from ..programs import (
     Record,
     array_module,
@@ -108,7 +107,7 @@ def iterate(
             else:
                 due = min(next_check(state.checked), state.last_step)
                 if count := min(due, pause) - state.steps:
-                    walk = step(problem, solver, state.walk, state.anchor.slopes, count)
+                    walk = step(problem, solver, state.walk, state.anchor.parameters, count)
                     state = state.but(walk=walk, steps=state.steps + count)
                 state = check(problem, solver, rule, state) if due <= pause else jax.block_until_ready(state)
             pace = steps_per_call(int(state.steps) - before, time.perf_counter() - began)
@@ -133,7 +132,7 @@ def _stretches(problem: Problem, solver: Solver, rule: StoppingRule, state: Stat
 
     def stretch(state: State) -> State:
         due = jnp.minimum(next_check(state.checked), state.last_step)
-        walk = step(problem, solver, state.walk, state.anchor.slopes, due - state.steps)
+        walk = step(problem, solver, state.walk, state.anchor.parameters, due - state.steps)
         return check(problem, solver, rule, state.but(walk=walk, steps=due))
 
     return lax.while_loop(lambda now: needs_steps(rule, now) & (now.steps < pause), stretch, state)
@@ -161,9 +160,9 @@ def start(problem: Problem, solver: Solver, rule: StoppingRule, init: Pair | Sta
     """From a pair, or from the state of an earlier fit, whose data or objective may have been different."""
     xp = array_module()
     if not isinstance(init, State):
-        walk, slopes = _first_walk(problem, solver, init)
+        walk, parameters = _first_walk(problem, solver, init)
         unknown: Any = np.full((), np.inf, problem.X.dtype)
-        point = Point(walk.pair, Score(*[unknown] * len(Score._fields)), slopes)
+        point = Point(walk.pair, Score(*[unknown] * len(Score._fields)), parameters)
         return State(walk, point, point, xp.full(len(CHECKS), unknown), rule.max_steps)
 
     walk, pair = _continued_walk(problem, solver, init.walk, init.anchor.pair)
@@ -183,9 +182,9 @@ def start(problem: Problem, solver: Solver, rule: StoppingRule, init: Pair | Sta
 
 
 @program
-def step(problem: Problem, solver: Solver, walk: Walk, slopes: Slopes | None, count: Count) -> Walk:
-    """Take `count` steps, with missing cells weighed by the `slopes`."""
-    once = functools.partial(one_step, replace(problem, slopes=slopes), solver, solver.treats_rows_alone)
+def step(problem: Problem, solver: Solver, walk: Walk, parameters: Parameters, count: Count) -> Walk:
+    """Take `count` steps, with the `parameters` held fixed."""
+    once = functools.partial(one_step, problem.holding(parameters), solver, solver.treats_rows_alone)
     return lax.fori_loop(0, count, once, walk)
 
 
@@ -248,7 +247,7 @@ def finish(problem: Problem, solver: Solver, rule: StoppingRule, state: State, f
     xp, steps_done, old = array_module(), ~needs_steps(rule, state), state.best.score
     solving = steps_done & (rule.tol > 0) & ~state.diverged
     if rule.row_tol is not None and possibly(solving):
-        near = replace(problem, slopes=state.best.slopes)
+        near = problem.holding(state.best.parameters)
         pair = solve_for_fit(near, solver, state.best.pair, rule.row_tol, solving)
         point = _fused_measure(problem, solver, rule, state, pair) if fused else problem.measure(pair)
         candidate = _with_best(rule, state, point)
@@ -297,14 +296,12 @@ def _retreat(solver: Solver, memory: tuple[PyTree, PyTree]) -> tuple[PyTree, PyT
 
 
 @program
-def _first_walk(problem: Problem, solver: Solver, pair: Pair) -> tuple[Walk, Slopes | None]:
-    W, H = (problem.feasible[side].enter(pair[side]) for side in SIDES)
-    if problem.pin is not None and problem.pin.norm == 1:  # a row of zeros is not on the simplex
-        empty = problem.pin.lengths(H) == 0
-        W, H = jnp.where(empty, 0, W), problem.feasible[H_SIDE].hold(jnp.where(empty, 1, H))
-    pair = problem.pinned((W, H))
-    walk = Walk(pair, pair, Momentum.start((), W.dtype), _first_memory(problem, solver, pair))
-    return walk, problem.slopes_at(pair)
+def _first_walk(problem: Problem, solver: Solver, pair: Pair) -> tuple[Walk, Parameters]:
+    pair = problem.entered(pair)
+    walk = Walk(pair, pair, Momentum.start((), pair[0].dtype), _first_memory(problem, solver, pair))
+    return walk, Parameters(
+        problem.slopes_at(pair), jnp.zeros((), pair[0].dtype) if problem.loss.estimates else None
+    )
 
 
 def _first_memory(problem: Problem, solver: Solver, pair: Pair) -> tuple[PyTree, PyTree]:
@@ -315,8 +312,17 @@ def _first_memory(problem: Problem, solver: Solver, pair: Pair) -> tuple[PyTree,
 @program
 def _continued_walk(problem: Problem, solver: Solver, walk: Walk, anchor: Pair) -> tuple[Walk, Pair]:
     pair, previous, anchor = (
-        (problem.feasible[0].hold(W), problem.feasible[1].hold(H)) for W, H in (*walk[:2], anchor)
+        (_kept(problem.feasible[0], W), _kept(problem.feasible[1], H)) for W, H in (*walk[:2], anchor)
     )
     fresh = _first_memory(problem, solver, pair)  # which a solver with other settings may need
     fits = same_shapes(fresh, walk.memory)
     return Walk(pair, previous, walk.momentum, walk.memory if fits else fresh), anchor
+
+
+def _kept(feasible: Feasible, F: Factor) -> Factor:
+    """`F` to the last digit, unless the fixed entries or the constraints have changed."""
+    if not feasible.restricted:
+        return feasible.hold(F)
+    allowed = feasible.enter(F)
+    same = jnp.abs(allowed - F) <= ROUNDING * epsilon(F) * F.max(axis=1, keepdims=True)
+    return jnp.where(same.all(), feasible.hold(F), allowed)

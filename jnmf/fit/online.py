@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from ..data import Stored
 from ..inputs import MatrixLike
-from ..numerics import ROUNDING, Count, Factor, Flag, epsilon
+from ..numerics import ROUNDING, Count, Factor, Flag, epsilon, hashed_noise
 from ..objectives import (
     H_SIDE,
     W_SIDE,
@@ -25,13 +25,14 @@ from ..objectives import (
     SplitLoss,
     Subproblem,
     Summary,
+    WithUnits,
     pinned_norm,
+    restrictions,
 )
 from ..programs import Record, program
 from ..solvers import Momentum, MultiplicativeUpdates, Solver, as_move, default_solver, even_start, solve_rows
 from .arguments import read_fixed
 from .coefficients import ROW_LIMIT, solve_W
-from .starts import hashed_noise
 
 # Half-steps on a summary, which cost little beside reading a block.
 SUMMARY_STEPS = 3
@@ -63,6 +64,10 @@ class Online(Record):
         loss = objective.loss
         faults = [
             *([f"the loss {loss.name}"] if not isinstance(loss, SplitLoss) else []),
+            *(["an estimated dispersion"] if loss.estimates else []),
+            *([f"an array in {loss.name}"] if isinstance(loss, WithUnits) and loss.units is not None else []),
+            *(term.name for term in restrictions(objective)),
+            *(term.name for term in objective.penalties if term.is_relative),
             *(["weights"] if loss.weights is not None else []),
             *(["a simplex on W"] if W_SIDE in objective.simplex_sides else []),
             *(["fixed entries of W"] if isinstance(fixed, tuple) and fixed[0] is not None else []),
@@ -75,7 +80,7 @@ class Online(Record):
         if faults:
             raise ValueError(
                 f"Learning from blocks of rows cannot take {' or '.join(faults)}. It takes a built-in loss, "
-                "l1, l2 or overlap on W, and any term on H. For the rest, use factorize."
+                "l1, l2 or overlap on W, and smooth penalties on H. For the rest, use factorize."
             )
         objective = objective.fitted_to(shapes)
         return cls(objective, read_fixed(fixed, shapes, objective)[H_SIDE], pinned_norm(objective, normalize))
@@ -94,7 +99,7 @@ class Online(Record):
         ones = jnp.ones_like(H[:, :1])
         if self.norm is None:
             return H, ones
-        return Pin.of(self.norm, (None, self.fixed), self.objective.penalties).apply((ones, H))[::-1]
+        return Pin.of(self.norm, (None, self.fixed), self.objective).apply((ones, H))[::-1]
 
     @program
     def opening(self, H: Factor, from_few_rows: bool) -> Factor:

@@ -1,10 +1,12 @@
 """What a fit returns."""
 
+import dataclasses
 import enum
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -58,6 +60,7 @@ class Fit(Record):
         loss: The misfit on the observed cells, without penalties.
         kkt: The scale-free stationarity residual, which `tol` bounds.
         steps: How many steps were taken, including those of a fit that this one continued.
+        dispersion: Under `negative_binomial("estimate")`, the estimate. Otherwise it is `None`.
         state: Opaque; it lets `factorize(..., init=fit)` continue exactly.
     """
 
@@ -70,15 +73,17 @@ class Fit(Record):
     _status: Int[Array, ""]
     _history: Float[Array, " checks"]
     state: State | None
+    dispersion: Float[Array, ""] | None = eqx.field(default=None, kw_only=True)
 
     def __setstate__(self, saved: dict[str, PyTree]) -> None:
         """A pickle whose state has other fields goes on from its factors."""
         current = set(getattr(saved["state"], "__dict__", ())) == set(State.__dataclass_fields__)
-        vars(self).update(saved if current else saved | {"state": None})
+        vars(self).update({"dispersion": None} | (saved if current else saved | {"state": None}))
 
     def as_a(self, kind: Callable[..., Result], *extras: PyTree) -> Result:
         """The same fit as another class of `Fit`, which has the fields `extras` besides."""
-        return kind(*(getattr(self, name) for name in Fit.__dataclass_fields__), *extras)
+        shared = (getattr(self, field.name) for field in dataclasses.fields(Fit) if not field.kw_only)
+        return kind(*shared, *extras, dispersion=self.dispersion)
 
     @property
     def _single(self) -> bool:

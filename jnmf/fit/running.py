@@ -7,10 +7,11 @@ import jax
 import numpy as np
 
 from ..data import ShardedMatrix, on_devices
-from ..objectives import W_SIDE, Pair
+from ..objectives import W_SIDE, Pair, Problem
 from .job import Job, by_sample, outcome, report
 from .loop import State, Watch, iterate, start
 from .result import Fit
+from .stopping import STRIDE
 from .warmup import could_be_uneven, warmed_up
 
 
@@ -29,6 +30,27 @@ def _fit(job: Job, may_be_uneven: bool, watch: Watch, end: Callable[[Job, State]
     problem = job.problem()
     state = start(problem, job.solver, job.rule, warmed_up(job, may_be_uneven, watch, problem))
     return end(job, iterate(problem, job.solver, job.rule, state, watch, job.fused))
+
+
+def run_changing(job: Job, changed: Callable[[Problem, Pair], Job], watch: Watch = None) -> Fit:
+    """For a concrete job with parameters of its own. Every few steps, `changed` suits it to the pair.
+
+    The stopping rule sees what those changes gain, as well as the steps.
+    """
+    problem, limit = job.problem(), int(job.rule.max_steps)
+    init: Pair | State = warmed_up(job, could_be_uneven(job), watch, problem)
+    while True:
+        done = int(init.steps) if isinstance(init, State) else 0
+        rule = job.rule._replace(max_steps=np.int32(min(STRIDE, limit - done)), row_tol=None)
+        state = start(problem, job.solver, rule, init)
+        if isinstance(init, State):
+            state = state.but(history=init.history, unchanged_since=init.unchanged_since, settled=np.False_)
+        init = state = iterate(problem, job.solver, rule, state, watch)
+        if (done and state.settled and rule.tol > 0) or state.diverged or state.steps >= limit:
+            last = state.but(last_step=np.int32(limit), finished=np.False_)
+            return report(job, iterate(problem, job.solver, job.rule, last, watch))
+        job = changed(problem, state.best.pair)
+        problem = job.problem()
 
 
 def _host_report(job: Job, state: State) -> Fit:

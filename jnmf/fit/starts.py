@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 from jaxtyping import Bool
 
 from ..data import Matrix
-from ..numerics import Count, Factor, Gram, PerRow, divide, dot, epsilon, gram, indicator, root
-from ..objectives import H_SIDE, W_SIDE, KullbackLeibler, Pair, Problem
+from ..numerics import Count, Factor, Gram, PerRow, divide, dot, epsilon, gram, hashed_noise, indicator, root
+from ..objectives import H_SIDE, W_SIDE, Pair, Problem
 from ..programs import program
 from ..solvers import even_start
 
@@ -40,11 +40,7 @@ def _line_scales(problem: Problem) -> tuple[Array | int, Array | int]:
     rows = problem.X.project_weights(divide(1, columns)[None])[0]
     weights = [jnp.where(w > 0, divide(w, w.max()), 1)[None] for w in (rows, columns)]
     # Weighing a squared error by w is scaling the data by its root, and a KL divergence by w itself.
-    return (
-        (weights[0], weights[1])
-        if isinstance(problem.loss, KullbackLeibler)
-        else (root(weights[0]), root(weights[1]))
-    )
+    return (weights[0], weights[1]) if problem.loss.of_counts else (root(weights[0]), root(weights[1]))
 
 
 def from_svd(problem: Problem, rank: int, rotated: bool) -> Pair:
@@ -53,7 +49,7 @@ def from_svd(problem: Problem, rank: int, rotated: bool) -> Pair:
     If the pairs are first `rotated` towards non-negative ones, much less of them is cut off.
     """
     scales = _line_scales(problem)
-    if rotated and isinstance(problem.loss, KullbackLeibler):
+    if rotated and problem.loss.of_counts:
         scales = (
             scales[0] * _tempering(problem.sizes[W_SIDE].mass),
             scales[1] * _tempering(problem.sizes[H_SIDE].mass),
@@ -163,15 +159,6 @@ def _eigh_jvp(primals: tuple[Gram], tangents: tuple[Gram]) -> tuple[tuple[Array,
     return (values, vectors), (jnp.diag(turned), dot("ik,kl->il", vectors, mixing))
 
 
-def hashed_noise(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-    """Numbers in [-1, 1) with no pattern. `jax.random` would add 0.2 s to every compilation."""
-    row, column = (lax.broadcasted_iota(jnp.uint32, shape, axis) for axis in (0, 1))
-    mixed = (row + 1) * jnp.uint32(2654435761) + column
-    for multiplier in (2246822507, 3266489909):
-        mixed = (mixed ^ (mixed >> 15)) * jnp.uint32(multiplier)
-    return (mixed >> 8).astype(dtype) / 2**23 - 1
-
-
 def _lengths(F: Factor) -> Array:
     return root((F * F).sum(axis=1, keepdims=True))
 
@@ -233,7 +220,7 @@ def named_start(
         W, H = random(problem, rank, key, samples)
         return W * used, H
     # An SVD says too little about losses that weigh small entries far above large ones.
-    rotated = name == "auto" and (isinstance(problem.loss, KullbackLeibler) or not problem.loss.barrier)
+    rotated = name == "auto" and (problem.loss.of_counts or not problem.loss.barrier)
     W, H = spa(problem, rank) if name == "spa" else from_svd(problem, rank, rotated)
     # "nndsvd" keeps its zeros, as published, unless they could make the loss infinite.
     if problem.loss.barrier or (positive and name != "nndsvd"):

@@ -1,7 +1,7 @@
 """An easier problem to fit first, where a start would otherwise lead to a poor minimum.
 
 A few heavy rows or columns draw every component to themselves, and leave the rest to be fitted at a crawl.
-A non-convex penalty keeps whatever the first rough steps did. The easier problem has neither.
+A non-convex term keeps whatever the first rough steps did. The easier problem has neither.
 """
 
 from dataclasses import replace
@@ -36,7 +36,8 @@ WARM_UP_STEPS = 2_000
 
 
 def has_traps(objective: Objective) -> Flag:
-    return acting(term for term in objective.penalties if term.traps).any()
+    penalised = acting(term for term in objective.penalties if term.traps).any()
+    return penalised | any(term.traps for term in objective.constraints)
 
 
 def could_be_uneven(job: Job) -> bool:

@@ -17,7 +17,7 @@ from ..data import Matrix, Sum
 from ..inputs import MatrixLike
 from ..numerics import Factor, at_least, epsilon, tiny
 from ..programs import Record
-from .quadratic import Quadratic
+from .quadratic import Quadratic, tangent
 from .sides import Pair, Shapes
 from .sizes import Size
 from .terms import LossTerm, Objective, PenaltyTerm, Term
@@ -43,7 +43,7 @@ class Function(Record):
     @classmethod
     def of(cls, fn: Callable[..., Array]) -> "Function":
         if not callable(fn):
-            raise TypeError(f"The first argument must be a function, not {fn!r}.")
+            raise TypeError(f"The argument must be a function, not {fn!r}.")
         leaves, structure = jax.tree.flatten(fn)
         rest = tuple(None if eqx.is_array(leaf) else _Identity(leaf) for leaf in leaves)
         name = getattr(fn, "__name__", type(fn).__name__)
@@ -54,7 +54,7 @@ class Function(Record):
         """Once traced, what it computes, without the addresses that differ from run to run."""
         return re.sub(r"0x[0-9a-f]+", "", "" if self.program is None else self.program.text)
 
-    def traced(self, *arguments: jax.ShapeDtypeStruct) -> "Function":
+    def traced(self, *arguments: jax.ShapeDtypeStruct, returns: tuple[int, ...] = ()) -> "Function":
         """Trace it afresh, so that whatever it closes over becomes a leaf too.
 
         Those values can then be differentiated, and a changed one is never served from a cache.
@@ -62,7 +62,12 @@ class Function(Record):
         if self.program is not None:
             return self
         closed, result = jax.make_jaxpr(lambda *a: self(*a), return_shape=True)(*arguments)
-        if getattr(result, "shape", None) != ():
+        if returns and getattr(result, "shape", None) != returns:
+            raise ValueError(
+                f"{self.name} must return a factor of the shape that it is given, {returns}, but it returns "
+                f"{getattr(result, 'shape', result)}."
+            )
+        if getattr(result, "shape", None) != returns:
             raise ValueError(
                 f"{self.name} must return one number, but for arguments of shape "
                 f"{[a.shape for a in arguments]} it returns {getattr(result, 'shape', result)}. "
@@ -121,8 +126,7 @@ class CustomPenalty(PenaltyTerm):
     def quadratic(self, pair: Pair, side: int) -> Quadratic:
         # Roots and norms have no gradient at zero, so it is taken a rounding error away.
         W, H = (F + lax.stop_gradient(at_least(epsilon(F) * F.mean(), tiny(F) ** 0.5)) for F in pair)
-        gradient = self._unless_absent(jax.grad(self.total)((W, H))[side])
-        return Quadratic(gradient, jnp.maximum(-gradient, 0))
+        return tangent(self._unless_absent(jax.grad(self.total)((W, H))[side]))
 
     def _unless_absent(self, a: Array) -> Array:
         """At strength zero, not even a NaN of the function's may show."""

@@ -1,6 +1,5 @@
 """The built-in losses."""
 
-import abc
 from typing import ClassVar
 
 import equinox as eqx
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from ..data import VANISHES, Matrix, Stored, Sum
-from ..inputs import MatrixLike, all_non_negative, as_real, float_type, scalar
+from ..inputs import MatrixLike, as_real, float_type
 from ..numerics import Factor, Flag, Real, at_least, divide, epsilon, finite, is_traced, quotient, tiny
+from .divergences import Divergence, WithUnits, by_cell
 from .sizes import Size
 from .terms import Objective, SplitLoss
 
@@ -34,33 +35,9 @@ class Frobenius(SplitLoss):
         return 1, 0
 
 
-class Divergence(SplitLoss):
-    """A loss whose derivative is `push(x, y) - pull(x, y)`, entry by entry."""
-
-    tol: ClassVar[float] = 2e-2
-    takes_negative: ClassVar[bool] = False
-
-    def push(self, x: Array, y: Array) -> Array:
-        raise NotImplementedError
-
-    def pull(self, x: Array, y: Array) -> Array:
-        raise NotImplementedError
-
-    def derivative(self, x: Array, y: Array) -> Array:
-        return self.push(x, y) - self.pull(x, y)
-
-    @abc.abstractmethod
-    def newton_curvature(self, x: Array, y: Array) -> Array:
-        """The second derivative where `y = x`, and elsewhere a non-negative one that is safe to step by."""
-
-    def parts(self, X: Matrix, F: Factor, G: Factor, *more: Sum) -> tuple[Array, ...]:
-        """The two parts of the gradient, and any `more` sums from the same pass."""
-        return X.reduce(F, G, Sum(self.push, G), Sum(self.pull, G), *more)
-
-
 def _apart(a: Array, b: Array) -> Array:
     """`a`, but at least a vanishing share of `b`: a floor with no units and no batch."""
-    return at_least(a, at_least(epsilon(a) ** 2 * b, tiny(a)))
+    return at_least(a, at_least(epsilon(a) ** 3 * b, tiny(a)))
 
 
 @jax.custom_jvp
@@ -79,6 +56,7 @@ def _kl_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tupl
 
 class KullbackLeibler(Divergence):
     degree: ClassVar[int | None] = 1
+    of_counts: ClassVar[bool] = True
 
     def entry(self, x: Array, y: Array) -> Array:
         return _kl(x, y)
@@ -164,9 +142,10 @@ class ItakuraSaito(BetaDivergence):
         return quotient(jnp.ones_like(y), y)
 
 
-class Huber(Divergence):
+class Huber(WithUnits):
     delta: Array
 
+    homogeneity: ClassVar[int] = 2
     tol: ClassVar[float] = 1e-2
     row_tol: ClassVar[float] = 1e-3
     takes_negative: ClassVar[bool] = True
@@ -189,13 +168,16 @@ class Huber(Divergence):
         return self._trust(x, y)
 
     def size(self, X: Matrix) -> Size:
-        return Size(X.row_sums(lambda x: 2 * self.entry(x, jnp.zeros_like(x))))
+        return Size(X.apply(self.sum_of(lambda x, y: 2 * self.entry(x, 0 * x))._replace(degree=VANISHES)))
 
     def powers(self) -> tuple[Real, Real]:
         return 1, 0
 
     def valid(self) -> Flag:
-        return all_non_negative(self) & (self.delta > 0)
+        return super().valid() & (self.delta > 0)
+
+    def as_given(self) -> dict[str, PyTree]:
+        return {} if self.units is None else {"delta": jax.tree.map(lambda a: a * self.delta, self.units)}
 
 
 def frobenius(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
@@ -242,9 +224,13 @@ def beta_divergence(beta: ArrayLike, weights: MatrixLike = None, *, missing: str
     return Objective((BetaDivergence(beta.astype(float_type(beta.dtype)), weights=weights, missing=missing),))
 
 
-def huber(delta: ArrayLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
-    """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond."""
-    delta = scalar(delta, "delta")
-    if not is_traced(delta) and delta == 0:
+def huber(delta: MatrixLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
+    """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond.
+
+    `delta` may be an array that broadcasts to `X`. For measurements with the uncertainties `u`,
+    `huber(4 * u, jnmf.weights.uncertainty(u))` is the robust mode of EPA PMF.
+    """
+    typical, units = by_cell(delta, "delta")
+    if not is_traced(typical) and not all(map(np.all, jax.tree.leaves((typical, units)))):
         raise ValueError("delta must be positive. Choose about the size of an ordinary residual.")
-    return Objective((Huber(delta, weights=weights, missing=missing),))
+    return Objective((Huber(typical, units=units, weights=weights, missing=missing),))

@@ -1,6 +1,5 @@
 """The built-in penalties and the simplex constraint."""
 
-import abc
 from typing import ClassVar, Self
 
 import equinox as eqx
@@ -14,18 +13,18 @@ from ..data import (
     Stored,
     bind,
     check_symmetric,
-    index_of,
     non_negative_matrix,
     read_adjacency,
     reordered,
     split_like,
     split_of,
 )
-from ..inputs import NO_NAMES, MatrixLike, Names, Table, all_non_negative, non_negative, places, scalar
+from ..inputs import MatrixLike, Names, all_non_negative, non_negative, scalar
 from ..numerics import Factor, Flag, at_least, dot, epsilon, gram, is_traced, quotient
 from .losses import frobenius
+from .naming import Labelled, with_names
 from .quadratic import Quadratic
-from .sides import NAMES, W_SIDE, Pair, Shapes, side_of
+from .sides import NAMES, W_SIDE, Pair, Shapes, check_broadcast, side_of, turned
 from .terms import Objective, PenaltyTerm, Simplex, Term
 
 
@@ -40,39 +39,11 @@ class OneSided(PenaltyTerm):
     def __check_init__(self) -> None:
         side_of(self.on)
 
-    def by_component(self, F: Array) -> Factor:
-        return F.T if self.on == "W" else F
-
     def valid(self) -> Flag:
         return all_non_negative(self)
 
 
-class Labelled(OneSided):
-    """A penalty that may hold something for each sample, on `W`, or for each feature, on `H`."""
-
-    names: Names = eqx.field(static=True, default=NO_NAMES, kw_only=True)
-
-    @property
-    @abc.abstractmethod
-    def length(self) -> int | None:
-        """For how many it holds something, if it does."""
-
-    @abc.abstractmethod
-    def taken(self, places: np.ndarray) -> Self: ...
-
-    def named(self, names: Names) -> Self:
-        shape = (self.length, None) if self.on == "W" else (None, self.length)
-        return self.but(names=self.names.or_else(names, shape))
-
-    def in_order(self, names: Names) -> Self:
-        if not self.names:
-            return self
-        own, wanted = (n.rows if self.on == "W" else n.columns for n in (self.names, names))
-        found = places(own, wanted, f"{Shapes._fields[self.sides[0]]} of {self.name}")
-        return (self if found is None else self.taken(found)).but(names=NO_NAMES)
-
-
-class Entrywise(Labelled):
+class Entrywise(Labelled, OneSided):
     """A penalty whose strength may differ from entry to entry, and so has a `value` for each."""
 
     strength: Array = eqx.field(converter=lambda s: non_negative(s, "strength"), kw_only=True)
@@ -86,7 +57,7 @@ class Entrywise(Labelled):
 
     @classmethod
     def of(cls, strength: MatrixLike, on: str) -> Self:
-        table = Table(strength, None, index_of(strength)) if np.ndim(strength) == 1 else Table.of(strength)
+        table = with_names(strength)
         return cls(strength=table.X, on=on).named(table.names)
 
     @property
@@ -102,13 +73,7 @@ class Entrywise(Labelled):
         return self.strength.ndim == 0
 
     def fitted_to(self, shapes: Shapes) -> Term:
-        given, needed = self.strength.shape, shapes.of(self.sides[0])
-        sizes = zip(given[::-1], needed[::-1], strict=False)
-        if len(given) > 2 or any(size not in (1, full) for size, full in sizes):
-            raise ValueError(
-                f"The strength of {self.name} has shape {given}, which does not broadcast to "
-                f"{NAMES[self.sides[0]]} {needed}. To try several strengths, use jax.vmap."
-            )
+        check_broadcast(self.strength.shape, shapes, self.sides[0], f"strength of {self.name}")
         return super().fitted_to(shapes)
 
 
@@ -149,7 +114,7 @@ class LogSparsity(OneSided):
 
 class Overlap(OneSided):
     def value(self, F: Array) -> Array:
-        products = gram(self.by_component(F))
+        products = gram(turned(F, self.on))
         return jnp.where(jnp.eye(len(products), dtype=bool), 0, products).sum() / 2
 
     def quadratic(self, pair: Pair, side: int) -> Quadratic:
@@ -169,7 +134,7 @@ class KLSparsity(OneSided):
         return at_least(quotient(means, jnp.broadcast_to(self.target, means.shape)), epsilon(F))
 
     def value(self, F: Array) -> Array:
-        ratio = self._ratio(self.by_component(F))
+        ratio = self._ratio(turned(F, self.on))
         return self.target * (ratio - 1 - jnp.log(ratio)).sum()
 
     def quadratic(self, pair: Pair, side: int) -> Quadratic:
@@ -180,7 +145,7 @@ class KLSparsity(OneSided):
         return super().valid() & (self.target > 0)
 
 
-class Graph(Labelled):
+class Graph(Labelled, OneSided):
     adjacency: Stored
     symmetric: bool = eqx.field(static=True)
 
@@ -206,7 +171,7 @@ class Graph(Labelled):
         return share * jnp.asarray(degree)[None], share * jnp.asarray(sum(half.project(F) for half in halves))
 
     def value(self, F: Array) -> Array:
-        F = self.by_component(F)
+        F = turned(F, self.on)
         degree, pull = self._parts(F)
         return (F * (degree * F - pull)).sum() / 2
 

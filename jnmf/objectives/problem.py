@@ -13,11 +13,12 @@ from jaxtyping import Float
 from ..data import Matrix, Reweighted, Rows, Stored, light_program
 from ..numerics import ROUNDING, Factor, Flag, PerRow, Tree, epsilon, root
 from ..programs import array_module, fetch, is_tracing, possibly, program, split_arrays
+from .allowed import feasible_for
+from .divergences import Divergence
 from .feasible import Feasible, Fixed
-from .losses import Divergence
 from .missing import NewRows, Shrinkage, Slopes
 from .row_losses import RowLoss, ShrunkRowLoss, SplitRowLoss, SquaredRowLoss, column_scales
-from .scale import Norm, Pin, balancing
+from .scale import Norm, Pin, balancing, nearest_scale
 from .sides import H_SIDE, SIDES, W_SIDE, Pair
 from .sizes import Size
 from .subproblem import Subproblem
@@ -44,18 +45,19 @@ class Score(NamedTuple):
     live: Array
 
 
+class Parameters(NamedTuple):
+    """What each check finds anew, and the steps from there hold fixed. A problem may have neither."""
+
+    slopes: Slopes | None
+    dispersion: Array | None
+
+
 class Point(NamedTuple):
-    """A pair with its score, and with what the steps from there hold fixed: the weight of missing cells."""
+    """A pair with its score."""
 
     pair: Pair
     score: Score
-    slopes: Slopes | None
-
-
-def simplex_axes(objective: Objective) -> tuple[int | None, int | None]:
-    """The axis along which each factor must be projected. On `H` alone, the pin does the job."""
-    sides = objective.simplex_sides
-    return (0 if W_SIDE in sides else None), (1 if len(sides) == 2 else None)
+    parameters: Parameters
 
 
 @register_dataclass
@@ -87,11 +89,14 @@ class Problem:
         caps: Sequence[PerRow] | None = None,
     ) -> "Problem":
         """`norm` is that of the pin, and `caps` are further weights for the rows and for the columns."""
-        axes = simplex_axes(objective)
-        feasible = Feasible(fixed[0], axes[0]), Feasible(fixed[1], axes[1])
-        pin = None if norm is None else Pin.of(norm, fixed, objective.penalties)
+        feasible = (
+            feasible_for(objective, W_SIDE, fixed[W_SIDE]),
+            feasible_for(objective, H_SIDE, fixed[H_SIDE]),
+        )
+        pin = None if norm is None else Pin.of(norm, fixed, objective)
         matrix, sizes, weight_sums, shrinkage = _observe(X, objective.loss, new_rows, caps)
         evenness: tuple[Any, Any] = _evenness(sizes) if new_rows is None else (None, None)
+        objective = objective.relative_to(sizes[W_SIDE])
         return cls(objective, feasible, pin, matrix, sizes, weight_sums, *evenness, shrinkage)
 
     @property
@@ -99,10 +104,24 @@ class Problem:
         return self.objective.loss
 
     def near(self, pair: Pair) -> "Problem":
-        """With the observed and the missing cells weighed as they are at `pair`."""
-        if self.shrinkage is None:
-            return self
-        return replace(self, slopes=self.shrinkage.at(pair, self.X.reduce(*pair, self.loss.entries)[0])[1])
+        """With the parameters that suit `pair`."""
+        return self.holding(self.parameters_at(pair))
+
+    def parameters_at(self, pair: Pair) -> Parameters:
+        dispersion = self.loss.best_dispersion(self.X, pair)
+        if (near := self.holding(Parameters(None, dispersion))).shrinkage is None:
+            return Parameters(None, dispersion)
+        return Parameters(near.shrinkage.at(pair, near.loss_at(pair))[1], dispersion)
+
+    def holding(self, parameters: Parameters) -> "Problem":
+        if parameters.dispersion is None:
+            return replace(self, slopes=parameters.slopes)
+        objective = self.objective.given(parameters.dispersion)
+        sizes, shrinkage = _sized(self.X, objective.loss, None)
+        return replace(self, objective=objective, sizes=sizes, shrinkage=shrinkage, slopes=parameters.slopes)
+
+    def loss_at(self, pair: Pair) -> PerRow:
+        return self.X.reduce(*pair, self.loss.entries)[0]
 
     def slopes_at(self, pair: Pair) -> Slopes | None:
         """Its `slopes`, or before it has any, those of a fit that explains nothing."""
@@ -142,7 +161,9 @@ class Problem:
             )
             return fn(part.subproblem(W_SIDE, pair), tree)
 
-        alone = self.objective.separates_samples and not any(t.tied_to_rows for t in self.objective.penalties)
+        alone = self.objective.separates_samples and not any(
+            term.tied_to_rows for term in (*self.objective.penalties, *self.objective.constraints)
+        )
         if tiled and side == W_SIDE and alone and (in_parts := self.X.in_tiles_of_rows(tile, len(pair[1]))):
             # These depend on all the rows.
             size = self.sizes[W_SIDE]._replace(curvature=self.sizes[W_SIDE].typical_curvature(self.X))
@@ -171,7 +192,20 @@ class Problem:
             return pair, before
         scale = balancing(penalties, [feasible.fixed for feasible in self.feasible], pair)
         scale = scale if self.pin is None else jnp.where(self.pin.components, 1, scale)
+        for term in self.objective.constraints:
+            scale = jnp.where(term.allows_rescaling(), scale, 1)
         return (pair[0] * scale, pair[1] / scale), (before[0] * scale, before[1] / scale)
+
+    def entered(self, pair: Pair) -> Pair:
+        """A start that is allowed, and at the pinned scale."""
+        if any(term.may_set_scale for term in self.objective.constraints):
+            scale = nearest_scale(self.feasible, pair)
+            pair = pair[W_SIDE] * scale, pair[H_SIDE] / scale
+        W, H = (self.feasible[side].enter(pair[side]) for side in SIDES)
+        if self.pin is not None and self.pin.norm == 1:  # a row of zeros is not on the simplex
+            empty = self.pin.lengths(H) == 0
+            W, H = jnp.where(empty, 0, W), jnp.where(empty, self.feasible[H_SIDE].enter(jnp.ones_like(H)), H)
+        return self.pinned((W, H))
 
     def penalty(self, pair: Pair) -> Array:
         return sum((term.total(pair) for term in self.objective.penalties), jnp.zeros((), pair[0].dtype))
@@ -179,14 +213,14 @@ class Problem:
     def value(self, pair: Pair, loss: Array) -> Array:
         """The objective, from its loss. For new rows, that is needed row by row."""
         missing = 0 if self.shrinkage is None else self.shrinkage.at(pair, jnp.atleast_1d(loss))[0]
-        return loss.sum() + missing + self.penalty(pair)
+        return loss.sum() + self.loss.normaliser(self.X) + missing + self.penalty(pair)
 
     def measure(self, pair: Pair) -> Point:
         # On sparse data a recount is seldom needed, so it is not compiled before it is.
-        numbers, slopes, rough = _measure(self, pair, is_tracing())
+        numbers, parameters, rough = _measure(self, pair, is_tracing())
         if rough is not None and possibly(rough):
-            numbers, slopes, _ = _measure(self, pair, True)
-        return Point(pair, Score(*fetch(numbers)), slopes)
+            numbers, parameters, _ = _measure(self, pair, True)
+        return Point(pair, Score(*fetch(numbers)), parameters)
 
 
 @program
@@ -195,9 +229,16 @@ def _observe(
 ) -> tuple[Matrix, tuple[Size, Size], tuple[PerRow, PerRow] | None, Shrinkage | None]:
     """The fields of a problem that depend on the data."""
     matrix = loss.data(X) if caps is None else Reweighted(loss.data(X), *caps)
-    sizes = loss.size(matrix), loss.size(matrix.T)
+    sizes, shrinkage = _sized(matrix, loss, new_rows)
     weight_sums = (matrix.row_weights(), matrix.T.row_weights()) if matrix.weighted else None
-    return matrix, sizes, weight_sums, loss.shrinkage(matrix, sizes[W_SIDE], new_rows)
+    return matrix, sizes, weight_sums, shrinkage
+
+
+@program
+def _sized(X: Matrix, loss: LossTerm, new_rows: NewRows | None) -> tuple[tuple[Size, Size], Shrinkage | None]:
+    """Those that depend on the parameters of the loss too."""
+    sizes = loss.size(X), loss.size(X.T)
+    return sizes, loss.shrinkage(X, sizes[W_SIDE], new_rows)
 
 
 @light_program
@@ -207,10 +248,10 @@ def _evenness(sizes: tuple[Size, Size]) -> tuple[Array, Flag]:
 
 
 @program
-def _measure(problem: Problem, pair: Pair, recount: bool) -> tuple[Array, Slopes | None, Flag | None]:
-    """A score, as one array, and the slopes. Without a `recount`, also whether its loss is rough."""
-    slopes = problem.near(pair).slopes
-    arrays, skeleton = split_arrays((replace(problem, slopes=slopes), pair))
+def _measure(problem: Problem, pair: Pair, recount: bool) -> tuple[Array, Parameters, Flag | None]:
+    """A score, as one array, and the parameters. Without a `recount`, also whether its loss is rough."""
+    parameters = problem.parameters_at(pair)
+    arrays, skeleton = split_arrays((problem.holding(parameters), pair))
     problem, pair = skeleton.filled(lax.stop_gradient(arrays))
     X, squared, size = problem.X, problem.loss.squared, problem.sizes[W_SIDE].total()
 
@@ -233,10 +274,10 @@ def _measure(problem: Problem, pair: Pair, recount: bool) -> tuple[Array, Slopes
     if isinstance(problem.loss, SplitLoss):  # where each residual is formed, it is rounded, and not its terms
         by_residual = root(problem.ordinary_mass) * root(jnp.abs(value)) + share * size.mass
         rounded = by_residual if rough is None else jnp.where(rough, by_residual, rounded)
-    if slopes is not None:
-        rounded += (slopes.missing * problem.sizes[W_SIDE].mass).sum()
+    if problem.slopes is not None:
+        rounded += (problem.slopes.missing * problem.sizes[W_SIDE].mass).sum()
     live = ((pair[W_SIDE].sum(axis=1) > 0) & (pair[H_SIDE].sum(axis=1) > 0)).sum(dtype=value.dtype)
     score = Score(
         value, loss, kkt, misfit, share * (rounded + jnp.abs(value)), jnp.where(size.mass > 0, live, 1)
     )
-    return lax.stop_gradient(jnp.stack(score)), slopes, None if recount else rough
+    return lax.stop_gradient(jnp.stack(score)), parameters, None if recount else rough

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from ..data import across
 from ..numerics import Factor, Gram, PerRow, dot
 
@@ -29,3 +31,7 @@ class Quadratic(NamedTuple):
     def along(self, change: Factor) -> PerRow:
         """Each row's second derivative in the direction `change`."""
         return across(change * (self.diagonal * change + self.coupled(change)))
+
+
+def tangent(gradient: Factor) -> Quadratic:
+    return Quadratic(gradient, jnp.maximum(-gradient, 0))

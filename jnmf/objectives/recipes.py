@@ -6,6 +6,23 @@ from collections.abc import Callable
 
 from jaxtyping import PyTree
 
+from .constraints import (
+    Bounds,
+    FeatureLasso,
+    GroupLasso,
+    ImageVariation,
+    Monotone,
+    TopComponents,
+    TopK,
+    TotalVariation,
+    Unimodal,
+    bounds,
+    group_lasso,
+    monotone,
+    top_k,
+    total_variation,
+    unimodal,
+)
 from .custom import CustomLoss, CustomPenalty, loss, penalty
 from .losses import (
     BetaDivergence,
@@ -19,6 +36,7 @@ from .losses import (
     itakura_saito,
     kl,
 )
+from .overdispersion import NegativeBinomial, negative_binomial
 from .penalties import (
     L1,
     L2,
@@ -34,7 +52,9 @@ from .penalties import (
     overlap,
     simplex,
 )
+from .proximal import CustomConstraint, CustomProx, constraint, prox
 from .terms import Objective, Simplex, Term
+from .volume import MinVolume, min_volume
 
 BUILDERS: dict[type, Callable[..., Objective]] = {
     Frobenius: frobenius,
@@ -42,6 +62,7 @@ BUILDERS: dict[type, Callable[..., Objective]] = {
     ItakuraSaito: itakura_saito,
     BetaDivergence: beta_divergence,
     Huber: huber,
+    NegativeBinomial: negative_binomial,
     CustomLoss: loss,
     L1: l1,
     L2: l2,
@@ -49,8 +70,20 @@ BUILDERS: dict[type, Callable[..., Objective]] = {
     Overlap: overlap,
     KLSparsity: kl_sparsity,
     Graph: graph,
+    MinVolume: min_volume,
     CustomPenalty: penalty,
     Simplex: simplex,
+    Bounds: bounds,
+    Monotone: monotone,
+    Unimodal: unimodal,
+    TopK: top_k,
+    TopComponents: top_k,
+    TotalVariation: total_variation,
+    ImageVariation: total_variation,
+    GroupLasso: group_lasso,
+    FeatureLasso: group_lasso,
+    CustomConstraint: constraint,
+    CustomProx: prox,
 }
 
 
@@ -60,4 +93,4 @@ def recipe(term: Term) -> tuple[str, dict[str, PyTree]]:
     names = (
         inspect.signature(build).parameters if build else [field.name for field in dataclasses.fields(term)]
     )
-    return (build or type(term)).__name__, {name: getattr(term, name) for name in names}
+    return (build or type(term)).__name__, {name: getattr(term, name) for name in names} | term.as_given()

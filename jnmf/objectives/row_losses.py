@@ -21,7 +21,7 @@ from ..numerics import (
     mean_of_positive,
     root,
 )
-from .losses import Divergence
+from .divergences import Divergence
 from .missing import MissingCells, Slopes
 from .sizes import Size
 from .terms import LossTerm

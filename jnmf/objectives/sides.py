@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+from jax import Array
 
 from ..data import Split, split_of
 from ..inputs import MatrixLike, float_type
@@ -36,3 +37,19 @@ def side_of(on: object) -> int:
     if not isinstance(on, str) or on not in NAMES:
         raise ValueError(f'on must be "W" (the coefficients) or "H" (the components), not {on!r}.')
     return NAMES.index(on)
+
+
+def turned(F: Array, on: str | None) -> Array:
+    """From a factor as users see it to components x rows, or back."""
+    return F.T if on == "W" else F
+
+
+def check_broadcast(given: tuple[int, ...], shapes: Shapes, side: int, what: str) -> None:
+    needed = shapes.of(side)
+    if len(given) > 2 or any(
+        size not in (1, full) for size, full in zip(given[::-1], needed[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"The {what} has shape {given}, which does not broadcast to {NAMES[side]} {needed}. To try "
+            "several values, use jax.vmap."
+        )

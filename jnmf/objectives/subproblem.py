@@ -1,6 +1,7 @@
 """What a solver sees: the objective as a function of one factor."""
 
 import functools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -8,8 +9,8 @@ from jax import Array
 from jaxtyping import Float
 
 from ..data import across
-from ..numerics import Factor, Flag, PerRow, divide, mean_of_positive, positive
-from .feasible import Feasible
+from ..numerics import Factor, Flag, PerRow, divide, mean_of_positive, positive, with_derivative_of
+from .feasible import Feasible, Proximal
 from .quadratic import Quadratic
 from .row_losses import RowLoss
 from .scale import Pin
@@ -34,7 +35,7 @@ class Subproblem:
     penalties: tuple[PenaltyTerm, ...]
 
     def value(self, F: Factor) -> Array:
-        """The objective, apart from terms that do not depend on `F`."""
+        """The objective, apart from terms that do not depend on `F`, and any that `project` takes care of."""
         return self.loss.values(F).sum() + self.penalty(F)
 
     def gradient(self, F: Factor) -> Factor:
@@ -42,13 +43,26 @@ class Subproblem:
         return self.loss.gradient(F) + self.quadratic(F).gradient
 
     def curvature(self, F: Factor) -> Factor:
-        """The diagonal of the Hessian, made positive. Penalties of your own do not count towards it."""
-        return positive(self.loss.curvature(F) + self.quadratic(F).diagonal + jnp.zeros_like(F))
+        """The diagonal of the Hessian, made positive. Penalties of your own do not count towards it.
+
+        It is raised where a constraint of your own needs the same metric for many entries.
+        """
+        diagonal = self.loss.curvature(F) + self.quadratic(F).diagonal + jnp.zeros_like(F)
+        return self.feasible.usable(self.metric(diagonal))
+
+    def metric(self, curvature: Factor) -> Factor:
+        """A positive `curvature`. Under a proximal step, entries that have none get a usual one."""
+        if self.feasible.proximal is not None:
+            usual = mean_of_positive(curvature)
+            curvature = jnp.where(curvature > 0, curvature, jnp.where(usual > 0, usual, usual.max()))
+        return positive(curvature)
 
     def project(self, Z: Factor, metric: Array | float = 1.0) -> Factor:
         """The allowed factor that is nearest to `Z` in `Σ metric · change²`.
 
-        It is non-negative, and keeps any fixed entries and any simplex.
+        It is non-negative, and keeps any fixed entries and constraints. With a penalty that is not smooth,
+        this is its proximal step. Under a `constraint` or a `prox`, `metric` must be a multiple of
+        `curvature`.
         """
         return self.feasible.project(Z, metric)
 
@@ -56,7 +70,19 @@ class Subproblem:
     def majorised(self) -> bool:
         """Whether `quadratic` lies above the penalty everywhere."""
         ridges = self.pin is None or (self.pin.norm == 2 and all(t.on == "W" for t in self.penalties))
-        return ridges and all(term.majorises for term in self.penalties)
+        return ridges and all(term.majorises for term in self._smooth)
+
+    @property
+    def _smooth(self) -> tuple[PenaltyTerm, ...]:
+        """The penalties that the proximal step does not take care of. A pin makes them all count."""
+        return tuple(
+            term for term in self.penalties if self.pin is not None or not isinstance(term, Proximal)
+        )
+
+    @property
+    def _stepped(self) -> tuple[PenaltyTerm, ...]:
+        """Those of them that the proximal step takes as they would be without the pin."""
+        return tuple(term for term in self._smooth if isinstance(term, Proximal) and self.side in term.sides)
 
     @property
     def curved(self) -> Flag:
@@ -68,7 +94,7 @@ class Subproblem:
     def separable(self) -> bool:
         """Whether each row's problem stands alone."""
         terms = all(term.separable for term in self.penalties if self.side in term.sides)
-        return terms and self.majorised and self.feasible.axis != 1
+        return terms and self.majorised and not self.feasible.ties_rows
 
     def pooled(self, per_row: Array) -> Float[Array, "1 #rows"]:
         """As one line: a number for each row if they stand alone, and otherwise their sum."""
@@ -79,37 +105,45 @@ class Subproblem:
         return pair if self.pin is None else self.pin.apply(pair)
 
     def penalty(self, F: Factor) -> Array:
-        return sum((term.total(self._pair(F)) for term in self.penalties), jnp.zeros((), F.dtype))
+        total = sum((term.total(self._pair(F)) for term in self._smooth), jnp.zeros((), F.dtype))
+        return total - sum(term.total((F, F)) for term in self._stepped)
 
     def quadratic(self, F: Factor) -> Quadratic:
         """The penalties near `F`."""
-        if not self.penalties:
+        if not self._smooth:
             return Quadratic()
         W, H = pair = self._pair(F)
 
-        def of_side(side: int) -> Quadratic:
-            terms = (term.quadratic(pair, side) for term in self.penalties if side in term.sides)
-            return functools.reduce(Quadratic.plus, terms, Quadratic())
+        def of_side(side: int, terms: Iterable[PenaltyTerm] = self._smooth, at: Pair = pair) -> Quadratic:
+            parts = (term.quadratic(at, side) for term in terms if side in term.sides)
+            return functools.reduce(Quadratic.plus, parts, Quadratic())
 
-        own = of_side(self.side)
+        own = of_side(self.side, (term for term in self._smooth if not isinstance(term, Proximal)))
+        stepped = of_side(self.side, self._stepped).gradient
         if self.pin is None:
             return own
         # Lengthening a row of H grows its column of W, which costs a ridge, and dilutes the row.
         ridge = (of_side(W_SIDE).gradient * W).sum(axis=1, keepdims=True)
-        relief, normal = (own.gradient * H).sum(axis=1, keepdims=True), self.pin.normal(H)
+        relief, normal = ((own.gradient + stepped) * H).sum(axis=1, keepdims=True), self.pin.normal(H)
         gradient = own.gradient + (ridge - relief) * normal
         pull = own.pull + (jnp.maximum(-ridge, 0) + jnp.maximum(relief, 0)) * normal
         curved = self.pin.components & (self.pin.norm == 2)
         diagonal = own.diagonal + jnp.where(curved, jnp.maximum(ridge, 0), 0)
         shrink = divide(1, self.pin.lengths(F), 1)
         gram = None if own.gram is None else own.gram * shrink * shrink.T
-        return Quadratic(gradient * shrink, pull * shrink, diagonal * shrink**2, gram)
+        gradient *= shrink
+        if self._stepped:  # at a pinned F these two cancel, but their derivatives do not
+            unpinned = of_side(self.side, self._stepped, (F, F)).gradient
+            gradient += with_derivative_of(jnp.zeros_like(F), stepped * shrink - unpinned)
+        return Quadratic(gradient, pull * shrink, diagonal * shrink**2, gram)
 
     def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> PerRow:
         """Twice what each row would gain by a diagonal Newton step."""
-        curvature = positive(curvature)
+        curvature = self.metric(curvature)
         step = self.feasible.step(F, gradient, curvature)
-        if self.feasible.axis is not None:  # the constraint's force would drown the rest
+        if (
+            self.feasible.axis is not None or self.feasible.proximal is not None
+        ):  # the constraint's force would drown the rest
             return across(curvature * step * step)
         return across(step * (2 * gradient - curvature * step))
 
@@ -118,6 +152,6 @@ class Subproblem:
         values, gradient, curvature = self.loss.survey(F)
         if self.penalties:  # they alone move an entry that the loss does not see
             curvature = jnp.where(curvature > 0, curvature, mean_of_positive(curvature))
-        curvature = positive(curvature)
+        curvature = self.metric(curvature)
         step = self.feasible.step(F, gradient + self.quadratic(F).gradient, curvature)
         return values, across(curvature * step * step)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from ..numerics import Factor, Real, diagonal_of, divide
+from .divergences import Divergence
 from .feasible import Fixed
-from .losses import Divergence
 from .penalties import L2
 from .problem import Problem
 from .row_losses import SplitRowLoss, SquaredRowLoss

@@ -80,6 +80,10 @@ class Term(Record):
         """For an `X` with these `names`, and from then on by position."""
         return self
 
+    def as_given(self) -> dict[str, PyTree]:
+        """Those arguments of the function that builds it which its fields hold in another form."""
+        return {}
+
     def scaled(self, factor: Real) -> Self:
         return self
 
@@ -114,6 +118,8 @@ class LossTerm(Term):
     barrier: ClassVar[bool] = True
     # The share of a row's mean that it adds to both data and prediction.
     floor: ClassVar[float] = 0.0
+    # Whether it is a likelihood of counts.
+    of_counts: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         if not (isinstance(self.missing, str) and self.missing in ("shrink", "ignore")):
@@ -154,6 +160,23 @@ class LossTerm(Term):
         if self.missing == "ignore" or self.weights is None or not self.weights.can_miss_cells:
             return None
         return Shrinkage.of(X, size, self.entries, None if self.squared else self.stiffness, new_rows)
+
+    @property
+    def estimates(self) -> bool:
+        """Whether it has a dispersion that is still to be estimated."""
+        return False
+
+    def best_dispersion(self, X: Matrix, pair: Pair) -> Array | None:
+        """The estimate for this pair, if it `estimates`."""
+        return None
+
+    def given(self, dispersion: Real | None) -> Self:
+        """With this estimate, if it `estimates`."""
+        return self
+
+    def normaliser(self, X: Matrix) -> Real:
+        """What the likelihood holds besides the loss, where that changes in a fit."""
+        return 0.0
 
     def ignores_empty(self, side: int) -> bool:
         return False
@@ -211,6 +234,8 @@ class PenaltyTerm(Term):
     is_power: ClassVar[bool] = False
     # Whether it may have local minima that catch a rough start, such as every zero under a root.
     traps: ClassVar[bool] = True
+    # Whether its strength goes with the size of the data, and no rescaling of a component changes it.
+    is_relative: ClassVar[bool] = False
 
     def __check_init__(self) -> None:
         _ = self.sides
@@ -250,6 +275,10 @@ class PenaltyTerm(Term):
     def scaled(self, factor: Real) -> Self:
         return self.but(strength=self.strength * factor)
 
+    def relative_to(self, size: Size) -> Self:
+        """For data of this `size`, if it `is_relative`."""
+        return self
+
     def constant_when_pinned(self) -> bool:
         return False
 
@@ -263,6 +292,41 @@ def acting(penalties: Iterable[PenaltyTerm]) -> Bool[Array, "#rank 1"]:
     for term in penalties:
         acts = acts | (term.strengths() > 0).any(axis=1, keepdims=True)
     return acts
+
+
+class ConstraintTerm(Term):
+    """A set in which the factor `on` must lie."""
+
+    on: str = eqx.field(static=True, kw_only=True)
+
+    # As for a penalty.
+    separable: ClassVar[bool] = False
+    traps: ClassVar[bool] = False
+
+    def __check_init__(self) -> None:
+        side_of(self.on)
+
+    @property
+    def side(self) -> int:
+        return side_of(self.on)
+
+    def allows_rescaling(self) -> Flag:
+        """Whether an allowed factor stays so when a component is multiplied by a positive number."""
+        return np.True_
+
+    @property
+    def may_set_scale(self) -> bool:
+        return is_traced(free := self.allows_rescaling()) or not free
+
+    @property
+    def ignores_dead_components(self) -> bool:
+        return False
+
+    def ignores_empty(self, side: int) -> bool:
+        return side != self.side
+
+    def valid(self) -> Flag:
+        return np.True_
 
 
 class Simplex(Term):
@@ -344,13 +408,20 @@ class Objective(Record):
         return tuple(term for term in self.terms if isinstance(term, PenaltyTerm))
 
     @property
+    def constraints(self) -> tuple[ConstraintTerm, ...]:
+        return tuple(term for term in self.terms if isinstance(term, ConstraintTerm))
+
+    @property
     def simplex_sides(self) -> frozenset[int]:
         return frozenset(term.side for term in self.terms if isinstance(term, Simplex))
 
     @property
     def separates_samples(self) -> bool:
         """Whether, for a given `H`, each row of `W` has a problem of its own."""
-        return all(term.separable and term.majorises for term in self.penalties if W_SIDE in term.sides)
+        alone = all(term.separable for term in self.constraints if term.side == W_SIDE)
+        return alone and all(
+            term.separable and term.majorises for term in self.penalties if W_SIDE in term.sides
+        )
 
     @property
     def has_functions(self) -> bool:
@@ -367,8 +438,18 @@ class Objective(Record):
     def with_loss(self, loss: LossTerm) -> "Objective":
         return Objective(tuple(loss if isinstance(term, LossTerm) else term for term in self.terms))
 
+    def given(self, dispersion: Real | None) -> "Objective":
+        """With a fit's `dispersion` in place of `"estimate"`."""
+        return self if dispersion is None else self.with_loss(self.loss.given(dispersion))
+
+    def relative_to(self, size: Size) -> "Objective":
+        """For data of this `size`."""
+        return Objective(tuple(t.relative_to(size) if isinstance(t, PenaltyTerm) else t for t in self.terms))
+
     def without_penalties(self, on: Collection[str | None] = (*NAMES, None)) -> "Objective":
-        return Objective(tuple(t for t in self.terms if not (isinstance(t, PenaltyTerm) and t.on in on)))
+        """Nor constraints, apart from a simplex."""
+        kinds = PenaltyTerm | ConstraintTerm
+        return Objective(tuple(t for t in self.terms if not (isinstance(t, kinds) and t.on in on)))
 
     def with_strengths(self, factor: Real, chosen: Callable[[PenaltyTerm], bool]) -> "Objective":
         """With the `chosen` penalties multiplied by `factor`."""
@@ -414,9 +495,17 @@ class Evaluation(NamedTuple):
 def _evaluate(objective: Objective, X: Stored, W: Array, H: Array) -> Evaluation:
     value = loss = weight = jnp.zeros((), W.dtype)
     if any(isinstance(term, LossTerm) for term in objective.terms):
-        matrix, entries = objective.loss.data(X), objective.loss.entries
-        loss, size = matrix.reduce(W.T, H, entries)[0].sum(), objective.loss.size(matrix)
+        matrix = objective.loss.data(X)
+        relative = objective.relative_to(objective.loss.size(matrix))
+        objective = relative.given(objective.loss.best_dispersion(matrix, (W.T, H)))
+        entries, size = objective.loss.entries, objective.loss.size(matrix)
+        loss = matrix.reduce(W.T, H, entries)[0].sum()
         loss = matrix.recounted(W.T, H, entries, loss, matrix.is_rough(entries, loss, size.mass.sum()))
         weight, shrinkage = matrix.row_weights().sum(), objective.loss.shrinkage(matrix, size)
-        value = loss if shrinkage is None else loss + shrinkage.at((W.T, H), loss[None])[0]
+        value = loss + objective.loss.normaliser(matrix)
+        value += 0 if shrinkage is None else shrinkage.at((W.T, H), loss[None])[0]
+    elif any(term.is_relative for term in objective.penalties):
+        raise ValueError(
+            "min_volume takes its strength from the loss on X. Add a loss, such as jnmf.frobenius()."
+        )
     return Evaluation(sum((term.total((W.T, H)) for term in objective.penalties), value), loss, weight)

@@ -6,7 +6,7 @@ import equinox as eqx
 from jaxtyping import PyTree
 
 from ..numerics import Factor, epsilon
-from ..objectives import Objective, Subproblem
+from ..objectives import Objective, Simplex, Subproblem
 from .base import BuiltIn, Move, Solver
 from .gradient import ProjectedGradient
 from .hals import HALS
@@ -32,7 +32,9 @@ class ALS(BuiltIn):
         return 10_000
 
     def refusal(self, objective: Objective) -> str | None:
-        return None if objective.loss.squared else f"it needs a squared loss, not {objective.loss.name}"
+        return HALS().refusal(
+            objective.but(terms=tuple(t for t in objective.terms if not isinstance(t, Simplex)))
+        )
 
     def _inner(self, subproblem: Subproblem) -> Solver:
         return HALS() if subproblem.feasible.axis is None else ProjectedGradient()

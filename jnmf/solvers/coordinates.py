@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
-from ..data import Coupling, descent_for
+from ..data import Coupling, descent_for, pick
 from ..numerics import Factor, Gram, cosines, diagonal_of, divide, dot, root
 from ..objectives import Quadratic, Subproblem
 
@@ -40,7 +40,7 @@ def with_scaled_hessians(
         own += diagonal_of(penalty.gram)
         pull += unit * dot("kl,ln->kn", couplings[1].gram, unit * Z)
     share = subproblem.feasible.mask(divide(curvature, curvature + own))
-    Z = sweeps_for(subproblem, Z, turn, couplings)(Z + share * (pull - unit * gradient), share)
+    Z = sweeps_for(subproblem, Z, turn, couplings)(Z + share * (pull - unit * gradient), share)[0]
     # Only the penalties move an entry that the loss does not see.
     unseen = jnp.maximum(F - divide(gradient, own + jnp.zeros_like(F), jnp.where(gradient > 0, F, 0)), 0)
     return subproblem.feasible.hold(jnp.where(curvature > 0, lower + unit * Z, unseen))
@@ -52,10 +52,15 @@ def off_diagonal(A: Gram) -> Gram:
 
 def sweeps_for(
     subproblem: Subproblem, F: Factor, turn: Array, couplings: list[Coupling]
-) -> Callable[[Factor, Array], Factor]:
+) -> Callable[[Factor, Array], tuple[Factor, None]]:
     """The sweeps from `F` in the order of this `turn`, as a function of `offset` and `inverse_diagonal`."""
-    order = lax.dynamic_index_in_dim(_orders(len(F)), turn, 0, False, allow_negative_indices=False)
-    return functools.partial(descent_for(subproblem.loss.X, F, couplings), F, order, couplings)
+    return functools.partial(
+        descent_for(subproblem.loss.X, F, couplings), F, order_of(len(F), turn), couplings
+    )
+
+
+def order_of(rank: int, turn: Array) -> Array:
+    return pick(_orders(rank), turn)
 
 
 def _orders(rank: int) -> np.ndarray:

@@ -158,7 +158,7 @@ def finish_rows(
 
 def with_exact_zeros(subproblem: Subproblem, F: Factor, wanted: Flag) -> Factor:
     """If `wanted`, put the entries that belong at zero there, as some solvers only ever approach it."""
-    if subproblem.loss.loss.squared or subproblem.feasible.axis is not None:
+    if subproblem.loss.loss.squared or subproblem.feasible.axis is not None or subproblem.feasible.restricted:
         return F
 
     def prune(_: Array, carry: tuple[Factor, Array]) -> tuple[Factor, Array]:

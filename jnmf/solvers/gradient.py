@@ -10,7 +10,7 @@ from jaxtyping import PyTree
 
 from ..data import across
 from ..numerics import ROUNDING, Factor, PerRow, epsilon, positive, root
-from ..objectives import Subproblem
+from ..objectives import Objective, Proximal, Subproblem, restrictions
 from .base import BuiltIn, Move, is_built_in
 from .damping import adapt, damped, verified
 
@@ -65,6 +65,12 @@ class ProjectedGradient(BuiltIn):
     def treats_rows_alone(self) -> bool:
         return is_built_in(self) and self.optimizer is None  # an optimiser's units are means over all entries
 
+    def refusal(self, objective: Objective) -> str | None:
+        stepped = [term.name for term in restrictions(objective) if isinstance(term, Proximal)]
+        if stepped and self.optimizer is not None:
+            return f"an Optax optimiser cannot take {stepped[0]}"
+        return None
+
     def init(self, subproblem: Subproblem, F: Factor) -> Memory | Optimised:
         if self.optimizer is None:
             return Memory(jnp.ones(F.shape[1], F.dtype), jnp.zeros((), F.dtype))
@@ -101,7 +107,7 @@ class ProjectedGradient(BuiltIn):
 
         # Entries held by their bound must not build up the optimiser's momentum.
         gradient = subproblem.gradient(F)
-        if subproblem.feasible.axis is None:
+        if subproblem.feasible.axis is None and not subproblem.feasible.restricted:
             gradient = subproblem.feasible.mask(jnp.where((F > 0) | (gradient < 0), gradient, 0))
         else:  # an optimiser that rescales entries would turn the constraint's force into a drift
             stiffness = value_unit / (unit * unit)
@@ -126,17 +132,17 @@ def _holds(state: PyTree, kind: type) -> bool:
 def _own_step(
     subproblem: Subproblem, F: Factor, memory: Memory, lower: Factor | float
 ) -> tuple[Move, Memory]:
-    gradient, curvature = subproblem.loss.gradient(F), positive(subproblem.loss.curvature(F))
+    gradient, curvature = subproblem.loss.gradient(F), subproblem.metric(subproblem.loss.curvature(F))
 
     penalty = damped(subproblem, F, memory.damping)
     coupled = 0 if penalty.gram is None else jnp.abs(penalty.gram).sum(axis=1, keepdims=True)
-    metric = memory.shortening[None] * curvature + penalty.diagonal + coupled
+    metric = subproblem.feasible.usable(memory.shortening[None] * curvature + penalty.diagonal + coupled)
     total = gradient + penalty.gradient
     new = subproblem.feasible.project(F - total / metric, metric, lower)
     excess, size = subproblem.loss.excess(F, new - F, gradient)
     noise, reach = ROUNDING * epsilon(F) * size, across(curvature * (new - F) ** 2)
     held, shortening = adapt(memory.shortening, excess, noise, reach, 1)
-    if subproblem.feasible.axis == 1:  # the constraint ties the rows together
+    if subproblem.feasible.ties_rows:
         held = jnp.broadcast_to((excess - noise - memory.shortening * reach / 2).sum() <= 0, held.shape)
     move = Move.to(jnp.where(held[None], new, F), F, metric)._replace(
         gain=subproblem.gain(F, total, curvature)

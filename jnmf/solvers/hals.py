@@ -8,7 +8,16 @@ from jax import Array
 
 from ..data import Coupling, across
 from ..numerics import Factor, Gram, diagonal_of, divide
-from ..objectives import Objective, Quadratic, ShrunkRowLoss, SquaredRowLoss, Subproblem
+from ..objectives import (
+    Objective,
+    Proximal,
+    Quadratic,
+    ShrunkRowLoss,
+    SquaredRowLoss,
+    Subproblem,
+    restrictions,
+)
+from . import restricted
 from .base import BuiltIn, Move, refusal_of_simplex
 from .coordinates import ORDERS, off_diagonal, sweeps_for, with_scaled_hessians
 from .damping import damped, verified
@@ -17,6 +26,7 @@ from .damping import damped, verified
 class Memory(NamedTuple):
     turn: Array
     damping: Array
+    inner: restricted.Memory | None = None
 
 
 class HALS(BuiltIn):
@@ -35,29 +45,39 @@ class HALS(BuiltIn):
     def refusal(self, objective: Objective) -> str | None:
         if not objective.loss.squared:
             return f"it needs a squared loss, not {objective.loss.name}"
+        stepped = [term.name for term in restrictions(objective) if isinstance(term, Proximal)]
+        if stepped and objective.loss.weights is not None:
+            return f"it cannot take {stepped[0]} together with weights or missing cells"
         return refusal_of_simplex(objective)
 
     def init(self, subproblem: Subproblem, F: Factor) -> Memory:
-        return Memory(jnp.zeros((), jnp.int32), jnp.zeros((), F.dtype))
+        return Memory(
+            jnp.zeros((), jnp.int32), jnp.zeros((), F.dtype), restricted.first_memory(subproblem, F)
+        )
 
     def update(self, subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
         loss, penalty = subproblem.loss, damped(subproblem, F, memory.damping)
         assert isinstance(loss, SquaredRowLoss | ShrunkRowLoss)
-        curvature = loss.curvature(F)
-        if isinstance(loss, SquaredRowLoss) and not loss.X.weighted:
+        curvature, inner, feasible = loss.curvature(F), memory.inner, subproblem.feasible
+        exact = isinstance(loss, SquaredRowLoss) and not loss.X.weighted
+        gradient = loss.gradient(F)  # which is left uncomputed where the closed form needs none
+        if feasible.restricted:
+            model = restricted.QuadraticModel.of(subproblem, F, gradient, curvature, penalty)
+            new, inner = model.descended(memory.turn, inner)
+        elif isinstance(loss, SquaredRowLoss) and exact:
             gram = loss.gram if penalty.gram is None else loss.gram + penalty.gram
             sweeps = sweeps_for(subproblem, F, memory.turn, [Coupling(off_diagonal(gram))])
-            new = sweeps(*_closed_form(subproblem, F, gram, loss.cross, penalty))
-        else:  # the model gives only a direction, along which the search is exact
-            gradient = loss.gradient(F)
+            new, _ = sweeps(*_closed_form(subproblem, F, gram, loss.cross, penalty))
+        else:
             new = with_scaled_hessians(subproblem, F, gradient, curvature, penalty, memory.turn)
+        if not exact:  # the model gives only a direction, along which the search is exact
             change = new - F
             descent = -across((gradient + penalty.gradient) * change)
             length = jnp.clip(divide(descent, loss.along(change) + penalty.along(change), 1), 0, 1)
-            new = jnp.maximum(F + length[None] * change, 0)
+            new = feasible.project(F + length[None] * change)
         move = Move.to(new, F, curvature + penalty.diagonal)
         move, damping = verified(subproblem, F, penalty, memory.damping, move)
-        return move, Memory((memory.turn + 1) % ORDERS, damping)
+        return move, Memory((memory.turn + 1) % ORDERS, damping, inner)
 
 
 def _closed_form(

@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Int
 
 from ..numerics import Factor, at_least, divide, is_traced, tiny
-from ..objectives import Objective, ShrunkRowLoss, SplitLoss, Subproblem
+from ..objectives import Objective, ShrunkRowLoss, SplitLoss, Subproblem, restrictions
 from .base import BuiltIn, Move, refusal_of_simplex
 from .damping import damped, verified
 
@@ -45,6 +45,8 @@ class MultiplicativeUpdates(BuiltIn):
     def refusal(self, objective: Objective) -> str | None:
         if not isinstance(objective.loss, SplitLoss):
             return f"it needs a built-in loss, not {objective.loss.name}"
+        if terms := restrictions(objective):
+            return f"it cannot take {terms[0].name}"
         return refusal_of_simplex(objective)
 
     def init(self, subproblem: Subproblem, F: Factor) -> Memory:

@@ -10,6 +10,7 @@ from jaxtyping import Int
 from ..data import across
 from ..numerics import ROUNDING, Factor, PerRow, divide, epsilon, finite, root
 from ..objectives import Objective, SplitLoss, Subproblem
+from . import restricted
 from .base import BuiltIn, Move, refusal_of_simplex
 from .coordinates import ORDERS, with_scaled_hessians
 from .damping import adapt, damped, verified
@@ -37,6 +38,7 @@ class Memory(NamedTuple):
     shortening: PerRow
     turn: Array
     damping: Array
+    inner: restricted.Memory | None = None
 
 
 class Newton(BuiltIn):
@@ -61,11 +63,16 @@ class Newton(BuiltIn):
 
     def init(self, subproblem: Subproblem, F: Factor) -> Memory:
         none = 0 * F  # which, unlike a constant, is sharded as F is
-        return Memory(
-            none.astype(jnp.int8), none[0], none[0] + 1, jnp.zeros((), jnp.int32), jnp.zeros((), F.dtype)
+        turn, damping, inner = (
+            jnp.zeros((), jnp.int32),
+            jnp.zeros((), F.dtype),
+            restricted.first_memory(subproblem, F),
         )
+        return Memory(none.astype(jnp.int8), none[0], none[0] + 1, turn, damping, inner)
 
     def update(self, subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
+        if subproblem.feasible.proximal is not None:
+            return _proximal_update(subproblem, F, memory)
         loss, penalty = subproblem.loss, damped(subproblem, F, memory.damping)
         by_loss, curvature, judging_curvature, needed = loss.expansion(F, penalty.gradient)
         gradient, shortening = by_loss + penalty.gradient, memory.shortening
@@ -79,7 +86,11 @@ class Newton(BuiltIn):
         if loss.loss.barrier:
             alone = F - divide(jnp.minimum(gradient, 0), shortened + penalty.diagonal)
             lower = jnp.maximum(_share_to_keep(F, gradient, curvature) * F, jnp.minimum(needed, alone))
-        new = with_scaled_hessians(subproblem, F, by_loss, shortened, penalty, memory.turn, lower)
+        if subproblem.feasible.restricted:
+            model = restricted.QuadraticModel.of(subproblem, F, by_loss, shortened, penalty)
+            new, _ = model.descended(memory.turn, None, lower)
+        else:
+            new = with_scaled_hessians(subproblem, F, by_loss, shortened, penalty, memory.turn, lower)
         change = new - F
         descent = -across(gradient * change)
         if tested:
@@ -93,6 +104,37 @@ class Newton(BuiltIn):
         stretch = divide(BYTE, root(across(scaled * scaled)))
         direction = jnp.round(stretch[None] * scaled).astype(jnp.int8)
         return move, Memory(direction, stretch * descent, shortening, (memory.turn + 1) % ORDERS, damping)
+
+
+def _proximal_update(subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
+    """A proximal step cannot be held off zero, and may tie the rows together, so it is always tested."""
+    loss, penalty, proximal = (
+        subproblem.loss,
+        damped(subproblem, F, memory.damping),
+        subproblem.feasible.proximal,
+    )
+    assert proximal is not None
+    by_loss, curvature, judging_curvature, _ = loss.expansion(F, penalty.gradient)
+    model = restricted.QuadraticModel.of(
+        subproblem, F, by_loss, finite(memory.shortening[None] * curvature), penalty
+    )
+    new, inner = model.descended(memory.turn, memory.inner)
+    change, pooled = new - F, model.pooled
+    excess, size = loss.excess(F, change, by_loss)
+    noise, by_penalty = ROUNDING * epsilon(F) * size, penalty.along(change)
+    bend = model.along(change) - by_penalty
+    _, shortening = adapt(memory.shortening, excess, noise, LEEWAY * bend / memory.shortening, 1)
+    rise = pooled(across(model.gradient * change) + excess + by_penalty / 2) + model.extra_cost(new, F)
+    held = (pooled(excess - noise - bend / 2) <= 0) | (rise < 0)
+    move = Move.to(new, F, model.diagonal)
+    move = move._replace(F=jnp.where(held, new, F), uphill=jnp.where(held, move.uphill, 0))
+    if proximal.first_memory(F) is None:  # otherwise an exact step is too dear
+        move = move._replace(gain=subproblem.gain(F, model.gradient, judging_curvature))
+    move, damping = verified(subproblem, F, penalty, memory.damping, move)
+    turn = (memory.turn + 1) % ORDERS
+    return move, memory._replace(
+        shortening=jnp.maximum(shortening, 1), turn=turn, damping=damping, inner=inner
+    )
 
 
 def _share_to_keep(F: Factor, gradient: Factor, curvature: Factor) -> Factor:

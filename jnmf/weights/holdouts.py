@@ -65,15 +65,8 @@ def _hide_blocks(
     group = jnp.arange(groups)[:, None]
     rows = jnp.floor(row_place[None] * groups) == group
     hidden = (column_place[None] - group / groups) % 1 < fraction
-    lines = max(1 if part is None else len(part) for part in (base.rows, base.columns))
-
-    def times(own: Array | None, mask: Array) -> Array:
-        own = jnp.ones((lines, mask.shape[1]), jnp.float32) if own is None else own
-        return (own[:, None] * mask[None]).reshape(-1, mask.shape[1])
-
     train, test = (
-        replace(base, rows=times(base.rows, rows), columns=times(base.columns, part))
-        for part in (~hidden, hidden)
+        base.by_groups(rows.astype(jnp.float32), part.astype(jnp.float32)) for part in (~hidden, hidden)
     )
     return train, test
 
@@ -81,9 +74,13 @@ def _hide_blocks(
 def heldout_error(
     X: MatrixLike, fit: Factors, test: Weights | MatrixLike, objective: Objective | Term = FROBENIUS
 ) -> Array:
-    """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts."""
-    only = Objective((as_objective(objective).loss.but(weights=as_weights(test), missing="ignore"),))
-    _, total, weight = only.evaluate(X, fit.W, fit.H)
+    """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts.
+
+    A dispersion that is to be estimated is that of the `fit`.
+    """
+    loss = as_objective(objective).given(getattr(fit, "dispersion", None)).loss
+    only = Objective((loss.but(weights=as_weights(test), missing="ignore"),))
+    total, _, weight = only.evaluate(X, fit.W, fit.H)
     return divide(total, weight, jnp.nan)
 
 
@@ -98,6 +95,7 @@ def comparable_error(
     """
     if not objective.loss.barrier:
         return heldout_error(X, fit, test, objective)
+    objective = objective.given(getattr(fit, "dispersion", None))
     xp = jnp if is_traced((X, fit, test, objective)) else np
     W, H = xp.asarray(fit.W), xp.asarray(fit.H)
     rows, columns = (W * H.mean(axis=1)[None]).sum(axis=1), (H * W.mean(axis=0)[:, None]).sum(axis=0)

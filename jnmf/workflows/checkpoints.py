@@ -79,8 +79,10 @@ class Checkpoint:
         for path in sorted(self.folder.glob("member-*.npz")):
             with reading(path), path.open("rb") as content, np.load(content) as file:
                 index, parts = int(path.stem.split("-")[1]), {name: file[name.strip("_")] for name in FIELDS}
-            yield index, Fit(**parts, state=None)
+                dispersion = file.get("dispersion")
+            yield index, Fit(**parts, state=None, dispersion=dispersion)
 
     def save(self, index: int, fit: Fit) -> None:
         with replacing(self.folder / f"member-{index}.npz") as file:
-            np.savez(file, **{name.strip("_"): getattr(fit, name) for name in FIELDS})
+            fields = FIELDS if fit.dispersion is None else (*FIELDS, "dispersion")
+            np.savez(file, **{name.strip("_"): getattr(fit, name) for name in fields})

@@ -236,3 +236,10 @@ def test_a_feature_that_only_a_graph_sees_converges_to_its_neighbours(loss):
     H = np.asarray(fit.H)
     # Its gradient is 2.1 h₇ − h₆ − h₈.
     assert fit.converged and distance(H[:, 7], (H[:, 6] + H[:, 8]) / 2.1) < 0.02
+
+
+def test_a_count_of_very_low_weight_is_never_predicted_as_zero():
+    for rng in map(np.random.default_rng, range(3)):
+        X = np.float32(rng.poisson(0.03, (60, 40)))
+        fit = jnmf.factorize(X, 5, jnmf.kl(np.float32(10 ** rng.uniform(-5, 5, X.shape))))
+        assert fit.converged and (np.float64(fit.W) @ np.float64(fit.H))[X > 0].min() > 0
