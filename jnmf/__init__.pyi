@@ -1,4 +1,5 @@
 from . import graphs, io, nn, plot, weights
+from .analysis import bootstrap, match, refit
 from .cache import cache_compilations
 from .data import prepare, shard
 from .estimator import NMF
@@ -63,6 +64,7 @@ __all__ = [
     "UnobservedWarning",
     "Unrolled",
     "beta_divergence",
+    "bootstrap",
     "bounds",
     "cache_compilations",
     "consensus",
@@ -85,6 +87,7 @@ __all__ = [
     "load",
     "log_sparsity",
     "loss",
+    "match",
     "min_volume",
     "monotone",
     "negative_binomial",
@@ -95,6 +98,7 @@ __all__ = [
     "plot",
     "prepare",
     "prox",
+    "refit",
     "save",
     "select_rank",
     "shard",

@@ -1,0 +1,72 @@
+"""How well one fit went."""
+
+import functools
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+import scipy.sparse
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ..data import as_matrix
+from ..inputs import Factors, MatrixLike, Table, factors_in_order
+from .canvas import panels, text
+
+if TYPE_CHECKING:
+    from ..fit import Fit
+    from ..labelled import Model
+
+# The most cells along one side of a map. More than that are thinned evenly.
+MAP_SIDE = 1_000
+
+
+def convergence(fits: "Fit | Model | dict[str, Fit] | dict[str, Model]") -> Figure:
+    """The objective at each check, for one fit or model, or a dictionary of them."""
+    figure, (axis,) = panels()
+    given = fits if isinstance(fits, dict) else {"": fits}
+    histories = [(result.fit if hasattr(result, "fit") else result).history for result in given.values()]
+    lines = [axis.plot(*history, marker=".")[0] for history in histories]
+    positive = all(np.all(history.values > 0) for history in histories)
+    axis.set(xlabel="step", ylabel="objective", yscale="log" if positive else "linear")
+    axis.xaxis.set_major_locator(MaxNLocator(integer=True))
+    if isinstance(fits, dict):
+        axis.legend(lines, [text(name) for name in fits])
+    return figure
+
+
+def error_map(
+    X: MatrixLike, fit: Factors, *, shape: tuple[int, int] | None = None, samples: Iterable[int] = range(8)
+) -> Figure:
+    """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit."""
+    table, features = Table.of(X), Table.of(fit.H).features
+    if features is not None and table.features is not None and len(features) < len(table.features):
+        table = table.aligned(features)
+    X, (W, H) = as_matrix(table, "X"), factors_in_order(fit.W, fit.H, table.names)
+    X = X.to_scipy() if hasattr(X, "to_scipy") else X
+    X = scipy.sparse.csr_array(X) if scipy.sparse.issparse(X) else np.asarray(X, float)
+    rows, columns = (np.arange(0, size, -(-size // MAP_SIDE)) for size in X.shape)
+    if shape is not None:
+        rows, columns = np.array([i for i in samples if i < X.shape[0]]), np.arange(X.shape[1])
+    data = X[np.ix_(rows, columns)]
+    data = data.toarray() if scipy.sparse.issparse(data) else data
+    fitted = np.asarray(W)[rows] @ np.asarray(H)[:, columns]
+    errors = data - fitted
+    reach = np.nanquantile(np.abs(errors), 0.995) or 1
+    signed = functools.partial(Axes.imshow, cmap="RdBu_r", vmin=-reach, vmax=reach)
+    if shape is None:
+        figure, (axis,) = panels()
+        image = signed(axis, errors, aspect="auto", extent=(0, X.shape[1], X.shape[0], 0))
+        axis.set(xlabel="feature", ylabel="sample")
+        figure.colorbar(image, label="data − fit")
+        return figure
+    figure, axes = panels(3 * len(rows), len(rows), 1.3, 1.3 * shape[0] / shape[1])
+    grey = functools.partial(Axes.imshow, cmap="gray", vmin=0, vmax=np.nanmax(data))
+    strips = [("data", data, grey), ("fit", fitted, grey), ("error", errors, signed)]
+    for i, (name, block, show) in enumerate(strips):
+        axes[i * len(rows)].set_ylabel(name)
+        for axis, picture in zip(axes[i * len(rows) :], block, strict=False):
+            show(axis, picture.reshape(shape))
+            axis.set(xticks=[], yticks=[])
+    return figure
