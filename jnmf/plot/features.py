@@ -35,7 +35,11 @@ def components(
 
     With none of those, a bare `H` is drawn as spectra, and a labelled one in the form that `profiles` picks.
     """
-    H = fit.H if isinstance(fit.H, pd.DataFrame) else pd.DataFrame(np.asarray(fit.H)).add_prefix("nmf", axis=0)
+    H = (
+        fit.H
+        if isinstance(fit.H, pd.DataFrame)
+        else pd.DataFrame(np.asarray(fit.H)).add_prefix("nmf", axis=0)
+    )
     for what, size in [
         ("shape", shape and np.prod(shape)),
         ("names", names is not None and len(names)),

@@ -72,7 +72,7 @@ def amounts(
 
 
 def as_dates(samples: pd.Index) -> pd.DatetimeIndex | None:
-    """The samples' names as dates, if they all are, and no two are the same."""
+    """The samples' names as dates, if they all are, beyond doubt, and no two are the same."""
     if isinstance(samples, pd.DatetimeIndex | pd.PeriodIndex):
         readings = [samples.to_timestamp() if isinstance(samples, pd.PeriodIndex) else samples]
     else:
@@ -82,8 +82,11 @@ def as_dates(samples: pd.Index) -> pd.DatetimeIndex | None:
         formats = ["ISO8601", *map("".join, itertools.product(DAYS, TIMES))]
         readings = [pd.to_datetime(names, format=form, errors="coerce", utc=True) for form in formats]
     whole = [dates for dates in readings if len(dates) > 1 and dates.is_unique and not dates.hasnans]
-    # Whether the day or the month leads may be open. Read wrongly, a series jumps to and fro.
-    return min(whole, key=lambda dates: np.abs(np.diff(dates.asi8.astype(float))).sum(), default=None)
+    if not all(dates.equals(whole[0]) for dates in whole):
+        # Either the day or the month could lead. That is settled only if one reading alone is in order.
+        whole = [dates for dates in whole if dates.is_monotonic_increasing or dates.is_monotonic_decreasing]
+        return whole[0] if len(whole) == 1 else None
+    return whole[0] if whole else None
 
 
 def _over_dates(
