@@ -10,7 +10,7 @@ from .checks import (
     scalar,
     whole_number,
 )
-from .errors import EntryError, NameMatchError, UnobservedWarning, listed, numbered
+from .errors import AbsentFeaturesWarning, EntryError, NameMatchError, UnobservedWarning, listed, numbered
 from .indices import SparseIndexError, check_indices, check_pointers
 from .kinds import Factors, HostMatrix, KeyLike, MatrixLike, PathLike
 from .names import NO_NAMES, Names, places, taken

@@ -35,13 +35,25 @@ class EntryError(ValueError):
 class NameMatchError(ValueError):
     """Two arguments cannot be aligned, since these `names` of `what` are "absent" or "repeated"."""
 
-    def __init__(self, what: str, fault: str, names: Collection[object]) -> None:
-        super().__init__(what, fault, names)
-        self.what, self.fault, self.names = what, fault, names
+    def __init__(self, what: str, fault: str, names: Collection[object], advice: str = "") -> None:
+        super().__init__(what, fault, names, advice)
+        self.what, self.fault, self.names, self.advice = what, fault, names, advice
 
     def __str__(self) -> str:
         fault = "are absent" if self.fault == "absent" else "appear more than once"
-        return f"The {self.what} cannot be matched by name: {len(self.names)} {fault}: {listed(self.names)}."
+        found = f"{len(self.names)} {fault}: {listed(self.names)}"
+        return f"The {self.what} cannot be matched by name: {found}. {self.advice}".rstrip()
+
+
+class AbsentFeaturesWarning(RuntimeWarning):
+    """New data lacks these `names` of a model's features, which count as missing."""
+
+    def __init__(self, names: Collection[object], note: str) -> None:
+        super().__init__(names, note)
+        self.names, self.note = names, note
+
+    def __str__(self) -> str:
+        return f"{self.note}."
 
 
 class UnobservedWarning(RuntimeWarning):

@@ -51,8 +51,13 @@ def _only_counts(names: "pd.Index") -> bool:
     return getattr(names, "start", None) == 0 and getattr(names, "step", None) == 1
 
 
-def places(own: "pd.Index | None", wanted: "pd.Index | None", what: str) -> np.ndarray | None:
-    """Where each of the `wanted` names is among `own`, which may have more. `None` leaves all in place."""
+def places(
+    own: "pd.Index | None", wanted: "pd.Index | None", what: str, may_lack: bool = False
+) -> np.ndarray | None:
+    """Where each of the `wanted` names is among `own`, which may have more. `None` leaves all in place.
+
+    If `own` `may_lack` some, their place is -1.
+    """
     if own is None or wanted is None or own.equals(wanted):
         return None
     import pandas as pd  # loaded by now, as there are names
@@ -65,11 +70,11 @@ def places(own: "pd.Index | None", wanted: "pd.Index | None", what: str) -> np.n
     numbers = all(names.dtype.kind in "iu" for names in (own, wanted))
     if (_only_counts(own) or _only_counts(wanted)) and not (shared.any() or numbers):
         return None
-    if len(absent := need.difference(have)):
+    if not may_lack and len(absent := need.difference(have)):
         raise NameMatchError(what, "absent", absent)
     if len(repeated := need[need.duplicated()].union(have[have.duplicated() & shared]).unique()):
         raise NameMatchError(what, "repeated", repeated)
-    return np.flatnonzero(shared)[have[shared].get_indexer(need)]
+    return np.append(np.flatnonzero(shared), -1)[have[shared].get_indexer(need)]
 
 
 def taken(array: MatrixLike, rows: np.ndarray | None, columns: np.ndarray | None) -> MatrixLike:

@@ -25,8 +25,9 @@ from ..objectives import BUILDERS, LossTerm, Objective, Term, as_objective, reci
 from .arrays import check_archive
 from .errors import ReadError, decoding, naming
 from .saved_labels import restore_labels, store_labels
+from .saved_parts import restore_parts, store_parts
 
-FORMAT = 2
+FORMAT = 3
 Json = dict[str, Any]
 ARGUMENTS_OF_BASES = {"weights", "missing", "strength", "on"}
 
@@ -84,6 +85,7 @@ def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None 
         "samples": store_labels(model.samples),
         "features": store_labels(model.features),
         "layer": model.layer,
+        "parts": store_parts(model, store),
         "status": fit.status.name,
     }
     arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
@@ -156,6 +158,7 @@ def _model(header: Json, arrays: Json, functions: Json) -> Model:
         restore_labels(header["samples"]),
         restore_labels(header["features"]),
         header.get("layer"),
+        **restore_parts(header.get("parts", {}), fetch),
     )
 
 

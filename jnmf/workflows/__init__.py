@@ -4,7 +4,7 @@ from .checkpoints import CheckpointError
 from .error_graph import error_graph_nmf
 from .incremental import Learnt, learn
 from .members import Options
-from .ranks import RankSelection, select_rank
+from .ranks import MIN_STABILITY, RankSelection, select_rank
 from .single import fit_once, transform_once
 from .stability import Consensus, consensus
 from .streaming import factorize_stream

@@ -21,14 +21,17 @@ if TYPE_CHECKING:
 
 # Errors below this share of what halving the prediction would give are all as good as exact.
 EXACT_ERROR = 1e-7
+# The least silhouette of a stable component.
+MIN_STABILITY = 0.8
 
 
 @dataclass(frozen=True, repr=False)
 class RankSelection:
-    """The result of `select_rank`: the recommended `rank`, and the `table()` that it comes from."""
+    """The result of `select_rank`: the recommended `rank`, the `reason` in a sentence, and the `table()`."""
 
     rank: int
     _columns: Mapping[str, object]
+    reason: str
 
     def table(self) -> "pd.DataFrame":
         """Per rank: the median held-out error, the standard error of its gap to the lowest one, the
@@ -48,6 +51,7 @@ def select_rank(
     *,
     restarts: int = 5,
     holdout: float = 0.1,
+    min_stability: float = MIN_STABILITY,
     key: KeyLike = None,
     memory: float | None = None,
     checkpoint: PathLike | None = None,
@@ -106,4 +110,18 @@ def select_rank(
     rounding = EXACT_ERROR * heldout_error(design.X, halved, test, objective)
     while chosen and (gap[chosen - 1] <= standard_error[chosen - 1] or medians[chosen - 1] < rounding):
         chosen -= 1
-    return RankSelection(members[chosen * restarts].rank, columns)
+    rank, reason = stable_rank(columns["rank"], chosen, np.array(columns["least_stability"]), min_stability)
+    return RankSelection(rank, columns, reason)
+
+
+def stable_rank(ranks: list[int], supported: int, least: np.ndarray, bound: float) -> tuple[int, str]:
+    """The highest rank up to `ranks[supported]` whose `least` stability reaches the `bound`, and why."""
+    stable = np.flatnonzero(least[: supported + 1] >= bound)
+    error = f"Held-out error supports up to rank {ranks[supported]}"
+    if not len(stable):
+        return ranks[supported], f"{error}, but no rank up to it is stable, so the components are uncertain."
+    if stable[-1] == supported:
+        return ranks[supported], f"{error}, and all of its components are stable."
+    return ranks[
+        stable[-1]
+    ], f"{error}, but {ranks[stable[-1]]} is the highest whose components are all stable."

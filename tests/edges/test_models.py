@@ -38,7 +38,7 @@ def test_labels_survive_and_new_data_is_matched_by_name():
     shuffled = FRAME.iloc[:, ::-1].assign(site="north")
     pd.testing.assert_frame_equal(model.transform(shuffled), model.W, atol=1e-4)
     with pytest.raises(ValueError, match="1 are absent: 'gène 3'"):
-        model.transform(FRAME.drop(columns="gène 3"))
+        model.transform(FRAME.drop(columns="gène 3"), max_absent=0)
     with pytest.raises(ValueError, match="more than once: 'gène 3'"):
         model.transform(pd.concat([FRAME, FRAME[["gène 3"]]], axis=1))
 
@@ -114,7 +114,7 @@ def test_a_masked_loss_of_format_1_stays_bare(tmp_path):
     jnmf.save(path, fit, jnmf.frobenius(mask))
     arrays = dict(np.load(path))
     header = json.loads(arrays["header"].tobytes()) | {"jnmf": 1}
-    del header["layer"], header["objective"][0]["missing"]
+    del header["layer"], header["parts"], header["objective"][0]["missing"]
     np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
     expected = (mask * (X - fit.W @ fit.H) ** 2).sum() / 2
     assert jnmf.load(path).objective(X, fit.W, fit.H) == close(expected, rel=1e-5)
@@ -143,8 +143,8 @@ def test_damaged_foreign_and_newer_files_get_clear_errors(tmp_path):
     np.savez(path, W=X)
     with pytest.raises(ValueError, match="not a jnmf model"):
         jnmf.load(path)
-    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps({"jnmf": 3}).encode(), np.uint8)})
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
+    np.savez(path, **arrays | {"header": np.frombuffer(json.dumps({"jnmf": 4}).encode(), np.uint8)})
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
         jnmf.load(path)
 
 

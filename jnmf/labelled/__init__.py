@@ -1,0 +1,7 @@
+"""Fits that keep the names of their samples and features, and remember how their input was prepared."""
+
+from .absent import MAX_ABSENT
+from .annotated import factorize_anndata
+from .model import Model
+from .preparation import Preparation, Prepared, prepare_input
+from .workflows import Consensus, RankSelection, consensus, select_rank

@@ -1,0 +1,114 @@
+"""`consensus` and `select_rank` as users call them: on labelled input, and with a `Model` in the result."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from .. import workflows
+from ..data import ShardedMatrix, SparseMatrix, split_of
+from ..fit import objective_for
+from ..inputs import KeyLike, MatrixLike, PathLike
+from ..objectives import FROBENIUS, Objective, Term
+from .model import Model
+from .preparation import Prepared, prepare_input
+
+
+@dataclass(frozen=True, repr=False)
+class Consensus(workflows.Consensus):
+    """The result of `consensus`. Besides the bare arrays, `model` is the consensus with its labels."""
+
+    model: Model
+
+    def table(self) -> pd.DataFrame:
+        """Each component's `stability` and `spread`."""
+        columns = {"component": self.model.components, "stability": self.stability, "spread": self.spread}
+        return pd.DataFrame(columns)
+
+
+@dataclass(frozen=True, repr=False)
+class RankSelection(workflows.RankSelection):
+    """The result of `select_rank`: the recommended `rank`, the `reason`, a `table()` and a `model`."""
+
+    _prepared: Prepared
+    _options: workflows.Options
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """The best of as many starts at the recommended rank, on all the data. It is fitted on first use."""
+        return Model.from_prepared(self._prepared, self.rank, **self._options)
+
+
+def _with_nan_missing(prepared: Prepared) -> Objective:
+    """Data that `prepare` or `shard` has laid out is not fetched back to be searched."""
+    laid_out = isinstance(prepared.table.X, SparseMatrix | ShardedMatrix) or split_of(prepared.table.X)
+    return objective_for(prepared.table, prepared.objective, nan_is_missing=not laid_out)
+
+
+def consensus(
+    X: MatrixLike,
+    rank: int,
+    objective: Objective | Term = FROBENIUS,
+    *,
+    restarts: int = 50,
+    resample: str | None = None,
+    layer: str | None = None,
+    mask_var: MatrixLike = None,
+    variable_genes: int | None = None,
+    unit_variance: bool = False,
+    key: KeyLike = None,
+    memory: float | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Consensus:
+    """Fit from many random starts, match the components, drop outlying runs and take medians.
+
+    `resample="rows"` gives each run a bootstrap sample of the rows, and `"counts"`, for KL, redraws
+    each entry from a Poisson distribution. `X` is read and prepared as by `Model.from_data`, so NaN is
+    missing. The other arguments are those of `sweep`, so `init` names the first start.
+    """
+    if resample == "counts" and unit_variance:
+        raise ValueError('resample="counts" redraws counts, which unit_variance would have rescaled.')
+    prepared = prepare_input(X, objective, layer, mask_var, variable_genes, unit_variance)
+    options |= {"restarts": restarts, "key": key, "memory": memory, "checkpoint": checkpoint}
+    found = workflows.consensus(
+        prepared.table, rank, _with_nan_missing(prepared), resample=resample, progress=progress, **options
+    )
+    return Consensus(**vars(found), model=Model.of(found.fit, prepared, options.get("fixed")))
+
+
+def select_rank(
+    X: MatrixLike,
+    ranks: int | Sequence[int],
+    objective: Objective | Term = FROBENIUS,
+    *,
+    restarts: int = 5,
+    holdout: float = 0.1,
+    min_stability: float = workflows.MIN_STABILITY,
+    layer: str | None = None,
+    mask_var: MatrixLike = None,
+    variable_genes: int | None = None,
+    unit_variance: bool = False,
+    key: KeyLike = None,
+    memory: float | None = None,
+    checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> RankSelection:
+    """Recommend the highest rank that held-out error supports and whose components are all stable.
+
+    Held-out error supports the ranks up to the one where it is lowest, less those at the top that gain
+    no more than one standard error. A rank is stable if every component has a silhouette of at least
+    `min_stability` over the restarts. If none is, the error alone decides, as with `min_stability=-1`.
+
+    Each of the `restarts` hides different entries, and the same ones from every rank. `X` is read and
+    prepared as by `Model.from_data`, so NaN is missing. The other arguments are those of `sweep`.
+    """
+    prepared = prepare_input(X, objective, layer, mask_var, variable_genes, unit_variance)
+    options |= {"restarts": restarts, "key": key, "memory": memory, "progress": progress}
+    rule: workflows.Options = {"holdout": holdout, "min_stability": min_stability, "checkpoint": checkpoint}
+    found = workflows.select_rank(prepared.table, ranks, _with_nan_missing(prepared), **rule, **options)
+    return RankSelection(**vars(found), _prepared=prepared, _options=options)
