@@ -4,9 +4,9 @@ from .cache import cache_compilations
 from .data import prepare, shard
 from .estimator import NMF
 from .fit import Fit, Implicit, Status, Unrolled, factorize, transform
-from .inputs import EntryError, NameMatchError, UnobservedWarning
+from .inputs import AbsentFeaturesWarning, EntryError, NameMatchError, UnobservedWarning
 from .io.models import load, save
-from .labelled import Model, factorize_anndata
+from .labelled import Model, consensus, factorize_anndata, select_rank
 from .objectives import (
     Loss,
     Objective,
@@ -40,12 +40,13 @@ from .objectives import (
     weighted_graph,
 )
 from .solvers import ALS, HALS, MultiplicativeUpdates, Newton, ProjectedGradient, Solver
-from .workflows import CheckpointError, consensus, error_graph_nmf, factorize_stream, select_rank, sweep, tune
+from .workflows import CheckpointError, error_graph_nmf, factorize_stream, sweep, tune
 
 __all__ = [
     "ALS",
     "HALS",
     "NMF",
+    "AbsentFeaturesWarning",
     "CheckpointError",
     "EntryError",
     "Fit",
