@@ -15,6 +15,10 @@ nav:
   - scaling.md
   - scikit-learn.md
   - files.md
+  - results.md
+  - references.md
+  - uncertainty.md
+  - plots.md
   - command-line.md
   - mathematics.md
   - architecture.md

@@ -7,6 +7,7 @@ from .cases import FOLDER
 
 SUITES = ["race", "counts", "cold", "shapes", "gradients", "edges", "scale", "gpu"]
 REAL_DATA_SUITES = ["text", "models", "sweeps", "quality", "settled", "missing", "stream", "width"]
+REAL_DATA_SUITES += ["signatures", "programs"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("suite", nargs="?", default="race", choices=SUITES + REAL_DATA_SUITES)

@@ -71,6 +71,32 @@ DATA = (
     ),
     Option(["--prefix"], help="What precedes matrix.mtx, in a 10x folder of several samples."),
 )
+SEED = Option(["--seed", "key"], type=IntRange(0, 2**31 - 1), default=0, show_default=True)
+ONLY = Option(
+    ["--only"],
+    metavar="NAME",
+    multiple=True,
+    help="The known component to use, of --fixed or of refit's --reference. Repeat it for more.",
+)
+MAX_ABSENT = Option(
+    ["--max-absent"],
+    type=click.FloatRange(0, 1, max_open=True),
+    help="The share of the features of the model or the reference that FILE may lack.  [default: 0.25]",
+)
+INTERVALS = (
+    Option(["--bootstrap"], type=IntRange(2), help="Find intervals from this many resamples, such as 100."),
+    Option(
+        ["--resample"],
+        type=Choice(["rows", "counts"]),
+        help="What --bootstrap, and the runs of consensus, draw anew.",
+    ),
+    Option(["--block"], type=IntRange(1), help="For --bootstrap: draw this many consecutive rows at a time."),
+    Option(
+        ["--level"],
+        type=click.FloatRange(0, 1, min_open=True, max_open=True),
+        help="Of the intervals.  [default: 0.9]",
+    ),
+)
 
 
 def model_options(strength: Numbers | type[float], restarts: int) -> tuple[Option, ...]:
@@ -86,16 +112,31 @@ def model_options(strength: Numbers | type[float], restarts: int) -> tuple[Optio
         Option(["--lam"], type=strength, help="λ: draws neighbouring samples together."),
         Option(["--neighbours"], type=IntRange(1), default=5, show_default=True, help="For --lam."),
         Option(["--restarts"], type=IntRange(1), default=restarts, show_default=True),
-        Option(["--seed", "key"], type=IntRange(0, 2**31 - 1), default=0, show_default=True),
+        SEED,
         Option(["--tol"], type=float, help="The stationarity residual to stop at."),
         Option(["--max-steps"], type=IntRange(0)),
+        Option(["--variable-genes"], type=IntRange(1), help="Keep this many features: those that vary most."),
+        Option(["--unit-variance"], is_flag=True, help="Divide each feature by its standard deviation."),
+        Option(
+            ["--fixed"], type=EXISTING, help="Known components to hold as they are. They count in the rank."
+        ),
+        ONLY,
+        Option(["--reference"], type=EXISTING, help="Known components, with which to match those found."),
+        MAX_ABSENT,
+        *INTERVALS,
     )
 
 
 MODEL = Option(["--model"], required=True, type=EXISTING, help="A model.jnmf, or its folder.")
 STREAM = Option(["--stream"], is_flag=True, help="Read FILE (npy, h5ad or 10x h5) a block at a time.")
 BLOCK_ROWS = Option(["--block-rows"], type=IntRange(1), help="For --stream.")
-RESAMPLE = Option(["--resample"], type=Choice(["rows", "counts"]))
+REFIT = (
+    Option(["--reference"], required=True, type=EXISTING, help="The known components: a table, or a model."),
+    ONLY,
+    MAX_ABSENT,
+    Option(["--loss"], help="kl or frobenius.  [default: kl, but frobenius with --uncertainty]"),
+    Option(["--sparsity"], type=float, help="By how much a component must improve a sample's fit to stay."),
+)
 RANK = Option(["--rank"], required=True, type=IntRange(1), help="The number of components.")
 RANKS = Option(["--ranks"], required=True, type=Numbers(whole=True), help="Such as 2-10 or 2,4,8.")
 HOLDOUT = Option(["--holdout"], default=0.1, show_default=True, help="The fraction of entries to score on.")
@@ -141,7 +182,8 @@ def run(command: str, **arguments: object) -> None:
 
 COMMANDS = {
     "fit": ("Factorize FILE.", [RANK, *DATA, *model_options(float, 1), STREAM, BLOCK_ROWS, CHECKPOINT]),
-    "transform": ("Find the coefficients of new samples.", [MODEL, *DATA]),
+    "transform": ("Find the coefficients of new samples.", [MODEL, *DATA, MAX_ABSENT]),
+    "refit": ("Explain each sample by a few known components.", [*REFIT, *DATA, *INTERVALS, SEED]),
     "sweep": (
         "Try ranks and strengths, and keep the best.",
         [RANKS, *DATA, *model_options(Numbers(whole=False), 1), HOLDOUT, CHECKPOINT],
@@ -152,7 +194,7 @@ COMMANDS = {
     ),
     "consensus": (
         "Find the components that many runs agree on.",
-        [RANK, *DATA, *model_options(float, 50), RESAMPLE, CHECKPOINT],
+        [RANK, *DATA, *model_options(float, 50), CHECKPOINT],
     ),
 }
 for name, (purpose, parameters) in COMMANDS.items():

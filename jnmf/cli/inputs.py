@@ -1,25 +1,21 @@
-"""From the command's arguments to a table and an objective."""
+"""From the command's arguments to the data, the weights and the model that they name."""
 
 import re
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import click
 import numpy as np
-import pandas as pd
 import scipy.sparse
-from jaxtyping import ScalarLike
 
 import jnmf
 
-from ..inputs import EntryError, HostMatrix, Table
-from ..objectives import KullbackLeibler, Objective
+from ..inputs import EntryError, HostMatrix, NameMatchError, Table
+from ..labelled import Model
 
-LOSSES = {"frobenius": jnmf.frobenius, "kl": jnmf.kl, "itakura-saito": jnmf.itakura_saito}
-PARAMETRIC = {"huber": jnmf.huber, "beta": jnmf.beta_divergence}
 # The weights need not have what these options leave out of the data.
 SELECTING = ("drop", "skip", "genome", "feature_types", "prefix")
 
@@ -28,11 +24,20 @@ class Arguments(SimpleNamespace):
     """The values of a command's parameters."""
 
     # For the commands that lack these options.
-    stream = False
+    stream = unit_variance = False
     model: Path | None = None
+    fixed: Path | None = None
+    reference: Path | None = None
+    ranks: list[int] | None = None
+    only: tuple[str, ...] = ()
+    alpha = beta = lam = variable_genes = bootstrap = resample = block = level = None
 
     def named(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Without those that were left to the library's defaults."""
+        return {name: value for name, value in self.named(*names).items() if value is not None}
 
 
 def say(text: str) -> None:
@@ -62,9 +67,9 @@ def _read(path: Path, arguments: Arguments) -> Table:
     return table.T if arguments.transpose else table
 
 
-def read_data(arguments: Arguments, features: pd.Index | None) -> tuple[Table, str]:
+def read_data(arguments: Arguments) -> tuple[Table, str]:
     """The table, and a line that describes it."""
-    table = _read(arguments.file, arguments).aligned(features)
+    table = _read(arguments.file, arguments)
     values = table.X.tocoo().data if scipy.sparse.issparse(table.X) else table.X
     missing = 0 if arguments.stream else int(np.isnan(values).sum())
     rows, columns = table.X.shape
@@ -78,18 +83,32 @@ def read_data(arguments: Arguments, features: pd.Index | None) -> tuple[Table, s
     return table, summary
 
 
-def check_streaming(arguments: Arguments) -> None:
-    """Of the options of `fit`, some go only with `--stream`, and others only without it."""
-    whole = arguments.named("weights", "uncertainty", "lam") | {"restarts": arguments.restarts > 1 or None}
-    streamed = {"block-rows": arguments.block_rows, "checkpoint": arguments.checkpoint}
-    for name, value in (whole if arguments.stream else streamed).items():
-        if value is not None:
-            raise ValueError(f"--{name} {'cannot be used with' if arguments.stream else 'needs'} --stream.")
+def check_options(command: str, arguments: Arguments) -> None:
+    """Some options go only with another, or only without it. This says so before any work is done."""
+
+    def refuse(names: Iterable[str], reason: str) -> None:
+        for name, value in arguments.given(*names).items():
+            if value is not False and value != ():
+                raise ValueError(f"--{name.replace('_', '-')} {reason}.")
+
+    if arguments.stream:
+        whole = ["weights", "uncertainty", "lam", "variable_genes", "unit_variance", "fixed", "bootstrap"]
+        refuse(whole + ["restarts"] * (arguments.restarts > 1), "cannot be used with --stream")
+    elif command == "fit":
+        refuse(["block_rows", "checkpoint"], "needs --stream")
+    if arguments.uncertainty:
+        refuse(["weights", "unit_variance"], "cannot be used with --uncertainty, which sets the weights")
+    if arguments.bootstrap is None:
+        refuse(["block", "level"] + ["resample"] * (command != "consensus"), "needs --bootstrap")
+    if arguments.resample == "counts":
+        refuse(["block", "unit_variance"], "cannot be used with --resample counts")
+        if arguments.loss != "kl":
+            raise ValueError("--resample counts models Poisson noise, so it needs --loss kl.")
+    if arguments.fixed is None and command != "refit":
+        refuse(["only"], "needs --fixed")
 
 
 def read_weights(arguments: Arguments, table: Table) -> HostMatrix | None:
-    if arguments.weights and arguments.uncertainty:
-        raise ValueError("Give either --weights or --uncertainty, not both.")
     if (path := arguments.weights or arguments.uncertainty) is None:
         return None
     given = _read(path, arguments).in_order(table.names, path.name)
@@ -98,6 +117,20 @@ def read_weights(arguments: Arguments, table: Table) -> HostMatrix | None:
     if arguments.uncertainty:
         return jnmf.weights.uncertainty(given)
     return given if scipy.sparse.issparse(given) else np.where(np.isnan(given), 0, given)
+
+
+def read_model(path: Path) -> Model:
+    return jnmf.load(path / "model.jnmf" if path.is_dir() else path)
+
+
+@contextmanager
+def about(path: Path) -> Iterator[None]:
+    """Names that cannot be matched get the file's name, and the option that allows more to be absent."""
+    try:
+        yield
+    except NameMatchError as error:
+        option = " --max-absent sets that share." if error.advice else ""
+        raise ValueError(f"{path.name}: {error}{option}") from None
 
 
 def in_terms_of(table: Table, error: EntryError) -> ValueError:
@@ -110,30 +143,3 @@ def in_terms_of(table: Table, error: EntryError) -> ValueError:
         for i, names in zip(error.index, (table.samples, table.features), strict=True)
     )
     return ValueError(error.worded(f"{what} for sample {sample!r}, feature {feature!r}", "--allow-negative"))
-
-
-def objective_builder(
-    arguments: Arguments, X: HostMatrix, weights: HostMatrix | None
-) -> Callable[..., Objective]:
-    """A function from whichever of `alpha`, `beta` and `lam` were given to the objective."""
-    name, _, number = arguments.loss.partition(":")
-    if name in LOSSES and not number:
-        loss = LOSSES[name](weights)
-    elif name in PARAMETRIC and re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", number):
-        loss = PARAMETRIC[name](float(number), weights)
-    else:
-        raise ValueError(
-            f"--loss must be frobenius, kl, itakura-saito, huber:DELTA or beta:BETA, not {arguments.loss!r}."
-        )
-    # Under KL an l1 penalty only shrinks every coefficient alike.
-    sparsity = jnmf.log_sparsity if isinstance(loss.loss, KullbackLeibler) else jnmf.l1
-    penalties = {"alpha": partial(jnmf.overlap, on="H"), "beta": partial(sparsity, on="W")}
-    if arguments.lam is not None:
-        if not scipy.sparse.issparse(X):  # for the search alone, a gap is the feature's mean
-            X = np.where(np.isnan(X), np.ma.masked_invalid(X).mean(axis=0).filled(0), X)
-        penalties["lam"] = partial(jnmf.graph, jnmf.prepare(jnmf.graphs.knn(X, arguments.neighbours)), on="W")
-
-    def build(**strengths: ScalarLike) -> Objective:
-        return sum((term(strengths[name]) for name, term in penalties.items() if name in strengths), loss)
-
-    return build

@@ -8,29 +8,47 @@ import tempfile
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 import jnmf
 
-from ..inputs import HostMatrix
 from ..labelled import Model
 from .inputs import say
 
-NAMES = ("W.csv", "H.csv", "model.jnmf", "report.html", "sweep.csv", "ranks.csv", "stability.csv")
-# The report draws this many components and lists this many rows; the tables have them all.
-SHOWN_COMPONENTS, SHOWN_ROWS = 32, 100
-# Up to this many features, a component is also drawn as a whole.
-PROFILE_FEATURES = 500
+NAMES = (
+    "W.csv",
+    "H.csv",
+    "amounts.csv",
+    "proportions.csv",
+    "profiles.csv",
+    "top_features.csv",
+    "components.csv",
+    "matches.csv",
+    "amount_intervals.csv",
+    "profile_intervals.csv",
+    "quality.csv",
+    "Q.csv",
+    "model.jnmf",
+    "report.html",
+    "sweep.csv",
+    "ranks.csv",
+    "stability.csv",
+)
+# The report lists this many rows of a table. The files have them all.
+SHOWN_ROWS = 100
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
 h1 { font-size: 1.4rem; overflow-wrap: anywhere } h2 { font-size: 1.1rem; margin-top: 2rem }
 img { max-width: 100% } table { border-collapse: collapse; border: 0; font-variant-numeric: tabular-nums }
 th, td { border: 0; border-bottom: 1px solid #ddd; padding: .2rem .8rem; text-align: right }
+.table { overflow: auto; margin: 1rem 0 } img { display: block }
+thead { position: sticky; top: 0; background: #fff }
+@media screen { .table { max-height: 29rem } }
 """
 
 
@@ -54,6 +72,35 @@ def as_text(label: object) -> object:
     return f"'{label}" if re.match(r"\s*[=+\-@]|[\t\r]", label) else label
 
 
+def _with_text(table: pd.DataFrame) -> pd.DataFrame:
+    """With every label safe for a spreadsheet, in the margins and in the cells."""
+    table = table.rename(index=as_text, columns=as_text).rename_axis(index=as_text(table.index.name))
+    for place in np.flatnonzero([kind.kind not in "biuf" for kind in table.dtypes]):
+        table.isetitem(place, table.iloc[:, place].map(as_text))
+    return table
+
+
+def _as_html(part: str | Figure | pd.DataFrame, heading: str) -> str:
+    if isinstance(part, str):
+        return f"<p>{html.escape(part)}</p>"
+    if isinstance(part, pd.DataFrame):
+        table = part.head(SHOWN_ROWS).to_html(index=False, na_rep="", float_format=number)
+        more = f"<p>These are the first {SHOWN_ROWS} of {len(part):,} rows.</p>" * (len(part) > SHOWN_ROWS)
+        return f'<div class="table">{table}</div>{more}'
+    picture = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have such labels whole
+        part.savefig(picture, format="png", dpi=90)
+    plt.close(part)
+    data = base64.b64encode(picture.getvalue()).decode()
+    return f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{data}">'
+
+
+def number(value: float) -> str:
+    """Four digits, and all those of a count or a sum of squares."""
+    return f"{value:,.0f}" if 1e3 <= abs(value) < 1e10 else f"{value:.4g}"
+
+
 @dataclass
 class Results:
     title: str
@@ -61,40 +108,16 @@ class Results:
     sections: list[str] = field(default_factory=list)
     model: Model | None = None
 
-    def add(
-        self, heading: str, figure: Figure | None, name: str | None = None, table: pd.DataFrame | None = None
-    ) -> None:
-        section = f"<h2>{html.escape(heading)}</h2>\n"
-        if figure is not None:
-            picture = io.BytesIO()
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Glyph .* missing")  # the tables have such labels whole
-                figure.savefig(picture, format="png", dpi=90)
-            plt.close(figure)
-            data = base64.b64encode(picture.getvalue()).decode()
-            section += f'<img alt="{html.escape(heading)}" src="data:image/png;base64,{data}">\n'
-        if table is not None:
-            section += table.to_html(index=False, max_rows=SHOWN_ROWS, float_format="{:.5g}".format)
-            if name is not None:
-                self.tables[name] = table.set_index(table.columns[0])
-        self.sections.append(section)
+    def add(self, heading: str, *parts: str | Figure | pd.DataFrame | None, first: bool = False) -> None:
+        """A section of the report, made of paragraphs, pictures and tables."""
+        section = [f"<h2>{html.escape(heading)}</h2>"]
+        section += [_as_html(part, heading) for part in parts if part is not None]
+        self.sections.insert(0 if first else len(self.sections), "\n".join(section))
 
-    def add_model(self, model: Model, X: HostMatrix | None, settings: dict[str, object]) -> None:
-        fit, self.model = model.fit, model
-        self.tables |= {"W.csv": model.W, "H.csv": model.H}
-        facts = {"rank": len(fit.H), **settings, "status": fit.status.name, "steps": int(fit.steps)}
-        facts |= {"objective": float(fit.value), "loss": float(fit.loss)}
-        self.add("Fit", None, table=pd.DataFrame([facts]))
-        self.sections.insert(0, self.sections.pop())
-        shown = SimpleNamespace(H=fit.H[:SHOWN_COMPONENTS])
-        more = f" (the first {SHOWN_COMPONENTS})" if len(fit.H) > SHOWN_COMPONENTS else ""
-        if model.features is not None:
-            self.add(f"Leading features{more}", jnmf.plot.components(shown, names=model.features))
-        if model.features is None or fit.H.shape[1] <= PROFILE_FEATURES:
-            self.add(f"Components over all features{more}", jnmf.plot.components(shown))
-        if X is not None:
-            self.add("Residual", jnmf.plot.error_map(X, fit))
-        self.add("Convergence", jnmf.plot.convergence(fit))
+    def keep(self, name: str, table: pd.DataFrame) -> pd.DataFrame:
+        """Write a table that has its labels in columns, and no index."""
+        self.tables[name] = table.set_index(table.columns[0])
+        return table
 
     def write(self, out: Path, force: bool) -> list[str]:
         """Everything is written beside its place first, and only then moved there."""
@@ -103,8 +126,7 @@ class Results:
             draft = Path(scratch, "results")
             draft.mkdir()
             for name, table in self.tables.items():
-                safe = table.rename(index=as_text, columns=as_text)
-                safe.rename_axis(index=as_text(table.index.name)).to_csv(draft / name)
+                _with_text(table).to_csv(draft / name)
             if self.model is not None:
                 jnmf.save(draft / "model.jnmf", self.model)
                 title = html.escape(self.title)

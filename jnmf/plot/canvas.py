@@ -59,7 +59,7 @@ def titles(components: pd.Index, matches: pd.DataFrame | None, joint: str = " ")
 
 
 def whiskers(axis: Axes, places: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
-    """Intervals as lines from end to end, since one need not hold the estimate that it belongs to."""
+    """Intervals as plain lines, which stay legible among hundreds of bars."""
     axis.vlines(places, low, high, color="0.35", linewidth=0.9 if len(places) <= LEGIBLE else 0.5)
 
 

@@ -87,13 +87,15 @@ def top_features(
 ) -> Figure:
     """The scores of each component's `n` most distinctive features, from `model.top_features`.
 
-    `matches` and `only` are as in `profiles`.
+    Only scores above zero are drawn. `matches` and `only` are as in `profiles`.
     """
     shown, table = chosen(model.components, only), model.top_features(n)
-    figure, axes = panels(len(shown), 4, FULL_WIDTH / 4, 0.9 + 0.19 * min(n, model.H.shape[1]))
+    count = min(n, model.H.shape[1])
+    figure, axes = panels(len(shown), 4, FULL_WIDTH / 4, 0.9 + 0.19 * count)
     for axis, name in zip(axes, shown, strict=True):
-        rows = table[table["component"] == name]
+        rows = table[(table["component"] == name) & (table["score"] > 0)]
         _ranked(axis, rows["feature"], rows["score"].to_numpy())
+        axis.set_ylim(len(rows) - count - 0.5, len(rows) - 0.3)
     return _titled(figure, shown, matches)
 
 

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..data import as_matrix
 from ..inputs import Factors, MatrixLike, Table, factors_in_order
-from .canvas import panels, text
+from .canvas import FULL_WIDTH, LEGIBLE, name_places, panels, text
 
 if TYPE_CHECKING:
     from ..fit import Fit
@@ -37,9 +37,17 @@ def convergence(fits: "Fit | Model | dict[str, Fit] | dict[str, Model]") -> Figu
 
 
 def error_map(
-    X: MatrixLike, fit: Factors, *, shape: tuple[int, int] | None = None, samples: Iterable[int] = range(8)
+    X: MatrixLike,
+    fit: Factors,
+    *,
+    shape: tuple[int, int] | None = None,
+    samples: Iterable[int] = range(8),
+    weights: MatrixLike = None,
 ) -> Figure:
-    """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit."""
+    """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit.
+
+    With dense `weights` it is multiplied by their root, which for `1/u²` puts it in units of `u`.
+    """
     table, features = Table.of(X), Table.of(fit.H).features
     if features is not None and table.features is not None and len(features) < len(table.features):
         table = table.aligned(features)
@@ -53,13 +61,19 @@ def error_map(
     data = data.toarray() if scipy.sparse.issparse(data) else data
     fitted = np.asarray(W)[rows] @ np.asarray(H)[:, columns]
     errors = data - fitted
+    if weights is not None:
+        weights = np.broadcast_to(Table.of(weights).in_order(table.names, "weights"), X.shape)
+        errors = errors * np.sqrt(weights[np.ix_(rows, columns)])
     reach = np.nanquantile(np.abs(errors), 0.995) or 1
     signed = functools.partial(Axes.imshow, cmap="RdBu_r", vmin=-reach, vmax=reach)
     if shape is None:
-        figure, (axis,) = panels()
-        image = signed(axis, errors, aspect="auto", extent=(0, X.shape[1], X.shape[0], 0))
+        figure, (axis,) = panels(width=FULL_WIDTH, height=5)
+        extent = -0.5, X.shape[1] - 0.5, X.shape[0] - 0.5, -0.5
+        image = signed(axis, errors, aspect="auto", extent=extent, interpolation="nearest")
         axis.set(xlabel="feature", ylabel="sample")
-        figure.colorbar(image, label="data − fit")
+        if table.features is not None and len(table.features) <= LEGIBLE:
+            name_places(axis, table.features)
+        figure.colorbar(image, label="data − fit" if weights is None else "(data − fit) × √weight")
         return figure
     figure, axes = panels(3 * len(rows), len(rows), 1.3, 1.3 * shape[0] / shape[1])
     grey = functools.partial(Axes.imshow, cmap="gray", vmin=0, vmax=np.nanmax(data))

@@ -41,9 +41,10 @@ def test_force_replaces_only_what_the_run_writes(tmp_path):
     before = {path.name: path.read_bytes() for path in (tmp_path / "old").iterdir()}
     FRAME[:7].to_csv("new.csv")
     output = run("transform new.csv --model model --out old --force")
-    assert "keeps H.csv, model.jnmf, report.html from an earlier run" in output
+    assert "keeps H.csv, profiles.csv" in output and "model.jnmf, report.html from an earlier run" in output
     assert len(table("old/W.csv")) == 7
-    assert [name for name in before if (tmp_path / "old" / name).read_bytes() != before[name]] == ["W.csv"]
+    changed = {name for name in before if (tmp_path / "old" / name).read_bytes() != before[name]}
+    assert changed == {"W.csv", "amounts.csv", "proportions.csv"}
 
 
 @pytest.mark.parametrize("command", [[], ["fit"]])

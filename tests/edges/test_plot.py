@@ -45,6 +45,8 @@ def test_pictures_of_a_fit_show_its_numbers():
         errors[3],
         atol=1e-5,
     )
+    weighted = drawn(plot.error_map(X, fit, weights=1 / (1 + X) ** 2))[0].images[0].get_array()
+    np.testing.assert_allclose(weighted, errors / (1 + X), atol=1e-5)
     with pytest.raises(ValueError, match="covers 9 features"):
         plot.components(fit, shape=(3, 3))
 
