@@ -2,6 +2,7 @@
 
 from .absent import MAX_ABSENT
 from .annotated import factorize_anndata
+from .distinctive import shares
 from .model import Model
-from .preparation import Preparation, Prepared, prepare_input
+from .preparation import Preparation, Prepared, host_matrix, prepare_input
 from .workflows import Consensus, RankSelection, consensus, select_rank

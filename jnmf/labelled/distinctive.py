@@ -2,10 +2,12 @@
 
 import numpy as np
 import pandas as pd
-from scipy.special import kl_div
+import scipy.sparse
 
+from ..data import as_source
 from ..inputs import whole_number
 from ..numerics import AnyArray
+from ..objectives import LossTerm
 
 
 def shares(values: AnyArray) -> np.ndarray:
@@ -15,25 +17,36 @@ def shares(values: AnyArray) -> np.ndarray:
     return values / np.where(sums == 0, 1, sums)
 
 
-def top_features(H: np.ndarray, profiles: pd.DataFrame, count: int) -> pd.DataFrame:
-    """`H` is in the units in which the features are to be compared, and `profiles` in those of the data."""
+def _precisions(loss: LossTerm, features: int) -> np.ndarray:
+    """One over each feature's typical uncertainty, as far as the weights of a squared error state that."""
+    weight = np.ones(features)
+    if loss.barrier or loss.weights is None:
+        return weight
+    if loss.weights.columns is not None:
+        weight *= np.max(loss.weights.columns, axis=0)
+    entries = None if loss.weights.entries is None else as_source(loss.weights.entries)
+    if entries is not None and not scipy.sparse.issparse(entries):
+        weight *= np.ma.median(np.ma.masked_equal(np.asarray(entries), 0), axis=0).filled(0)
+    return np.sqrt(weight)
+
+
+def top_features(H: np.ndarray, loss: LossTerm, profiles: pd.DataFrame, count: int) -> pd.DataFrame:
+    """`H` is as it was fitted under this `loss`, and `profiles` is in the units of the data."""
     count = whole_number(count, "n", 1)
-    own = shares(H)
-    live = max(own.any(axis=1).sum(), 1)
-    mean = own.sum(axis=0) / live
-    enrichment = own / np.where(mean > 0, mean, 1)
-    scores = np.sign(own - mean) * kl_div(own, mean)
-    order = np.lexsort((-own, -scores))[:, :count]  # a lone component has only abundance to go by
+    own = shares(H * _precisions(loss, H.shape[1]))
+    others = (own.sum(axis=0) - own) / max(own.any(axis=1).sum() - 1, 1)
+    # Without the share of an average feature on both sides, noise in the rarest features would win.
+    even = 1 / H.shape[1]
+    scores = np.log2((own + even) / (others + even))
+    order = np.argsort(np.where(own > 0, -scores, np.inf), axis=1, kind="stable")[:, :count]
     component, place = np.nonzero(np.take_along_axis(own, order, axis=1))
     feature = order[component, place]
-    table = pd.DataFrame(
+    return pd.DataFrame(
         {
             "component": profiles.index[component],
-            "rank": 0,
+            "rank": place + 1,
             "feature": profiles.columns.to_flat_index()[feature],
             "score": scores[component, feature],
             "share": profiles.to_numpy()[component, feature],
-            "enrichment": enrichment[component, feature],
         }
     )
-    return table.assign(rank=table.groupby(component).cumcount() + 1)

@@ -93,6 +93,7 @@ class Model:
         if self.quality is not None and len(self.quality) != samples:
             raise ValueError(f"The fit has {samples} samples, but quality has {len(self.quality)} rows.")
         self.preparation.check(features)
+        object.__setattr__(self, "fixed", _whole_factors(self.fixed, rank))
         names = Names(self.samples, self.features)
         object.__setattr__(self, "objective", as_objective(self.objective).in_order(names).named(names))
 
@@ -132,7 +133,7 @@ class Model:
     def of(cls, fit: Fit, prepared: Prepared, fixed: MatrixLike = None) -> Self:
         """For a `fit` that was made of the `prepared` input, with this argument `fixed`."""
         table, objective, layer, preparation = prepared
-        fixed = _whole_factors(start_in_order(fixed, table.names, "fixed"), len(fit.H))
+        fixed = start_in_order(fixed, table.names, "fixed")
         return cls(fit, objective, table.samples, table.features, layer, preparation=preparation, fixed=fixed)
 
     @property
@@ -178,10 +179,11 @@ class Model:
     def top_features(self, n: int = 10) -> pd.DataFrame:
         """Up to `n` features for each component, with those that most set it apart first.
 
-        With `p` a feature's share of a row of `H`, and `q` its mean share over the components, the `score`
-        is `p log(p/q) − p + q`, negated if `p < q`. The `enrichment` is `p/q`. `share` is from `profiles`.
+        The `score` is `log₂((p + 1/m) / (q + 1/m))`, where `p` is the feature's share of that row of `H`,
+        `q` is its mean share of the other rows, and `m` counts the features. Under a weighted squared error,
+        features are measured in their typical uncertainty. The column `share` is from `profiles`.
         """
-        return top_features(np.asarray(self.fit.H), self.profiles(), n)
+        return top_features(np.asarray(self.fit.H), self.objective.loss, self.profiles(), n)
 
     def _prepared(
         self, data: MatrixLike, layer: str | None, max_absent: float, gap: float
@@ -189,7 +191,7 @@ class Model:
         """The table with `gap` for absent features, the names that it came with, and which those are."""
         table = anndata_table(data, layer or self.layer) if is_anndata(data) else Table.of(data)
         table = table._replace(features=respelled(table.features, self.features))
-        given, table = table.names, self.preparation.selected(table)
+        given, table = table.names, self.preparation.selected(table, self.features)
         if (absent := absent_features(table, self.features, max_absent)) is not None:
             present, lacking = self.H.columns[~absent], self.H.columns[absent]
             table = with_columns(table.aligned(present), lacking, gap)

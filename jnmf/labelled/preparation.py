@@ -43,11 +43,15 @@ class Preparation:
         if self.scales is not None and not (self.scales.shape == (features,) and (self.scales > 0).all()):
             raise ValueError(f"scales must hold a positive number for each of the {features} features.")
 
-    def selected(self, table: Table) -> Table:
-        """Data with no names goes by position: it has the fitted columns, or all those of the input."""
-        if self.chosen is None or table.features is not None or np.shape(table.X)[1:] != self.chosen.shape:
+    def selected(self, table: Table, features: pd.Index | None) -> Table:
+        """Data that is laid out like the input goes by position, even if its names repeat or it has none."""
+        if self.chosen is None or np.shape(table.X)[1:] != self.chosen.shape:
             return table
-        return table._replace(X=taken(host_matrix(table), None, np.flatnonzero(self.chosen)))
+        if table.features is not None and not table.features[self.chosen].equals(features):
+            return table
+        return table._replace(
+            X=taken(host_matrix(table), None, np.flatnonzero(self.chosen)), features=features
+        )
 
     def scaled(self, table: Table) -> Table:
         """For a table with exactly the fitted features."""

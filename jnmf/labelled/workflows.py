@@ -54,6 +54,7 @@ def consensus(
     *,
     restarts: int = 50,
     resample: str | None = None,
+    sketch: bool = True,
     layer: str | None = None,
     mask_var: MatrixLike = None,
     variable_genes: int | None = None,
@@ -69,11 +70,20 @@ def consensus(
     `resample="rows"` gives each run a bootstrap sample of the rows, and `"counts"`, for KL, redraws
     each entry from a Poisson distribution. `X` is read and prepared as by `Model.from_data`, so NaN is
     missing. The other arguments are those of `sweep`, so `init` names the first start.
+
+    Many plain Frobenius fits of a large matrix first descend on a low-rank `sketch` of it, and those that
+    find the same minimum there share one fit to the data. `sketch=False` fits each from its random start.
     """
     if resample == "counts" and unit_variance:
         raise ValueError('resample="counts" redraws counts, which unit_variance would have rescaled.')
     prepared = prepare_input(X, objective, layer, mask_var, variable_genes, unit_variance)
-    options |= {"restarts": restarts, "key": key, "memory": memory, "checkpoint": checkpoint}
+    options |= {
+        "restarts": restarts,
+        "key": key,
+        "memory": memory,
+        "checkpoint": checkpoint,
+        "sketch": sketch,
+    }
     found = workflows.consensus(
         prepared.table, rank, _with_nan_missing(prepared), resample=resample, progress=progress, **options
     )

@@ -24,6 +24,7 @@ from ..inputs import KeyLike, MatrixLike, PathLike, whole_number
 from ..objectives import FROBENIUS, KullbackLeibler, Objective, Problem, Shapes, Term
 from ..programs import program
 from .members import OfObjectives, Options, Vary, objectives_by_rank
+from .sketches import OfSketch, fit_to_components, suits_sketch
 from .sweeps import collect, failed, plan
 
 # A run is dropped if its distance from the consensus is this many robust deviations above the
@@ -161,6 +162,7 @@ def consensus(
     *,
     restarts: int = 50,
     resample: str | None = None,
+    sketch: bool = True,
     key: KeyLike = None,
     memory: float | None = None,
     checkpoint: PathLike | None = None,
@@ -179,8 +181,11 @@ def consensus(
     design.options.setdefault("fixed", np.empty((0, design.X.shape[1])))
     by_rank = objectives_by_rank(objective, design)
     objective = objective_for(design.table, objective)
-    vary = _resampling(resample, objective, design.key)
-    fits = collect(OfObjectives(design, by_rank, vary), checkpoint, progress, (resample, by_rank))
+    vary = resampling(resample, objective, design.key)
+    if sketched := sketch and vary is None and suits_sketch(design, objective, rank):
+        fits = collect(OfSketch(design, by_rank, None), checkpoint, progress, ("sketch", by_rank))
+    else:
+        fits = collect(OfObjectives(design, by_rank, vary), checkpoint, progress, (resample, by_rank))
     runs = [fit for fit in fits if not failed(fit)]
     if len(runs) < 2:
         raise ValueError(
@@ -196,14 +201,14 @@ def consensus(
     def fitted(kept: np.ndarray) -> Fit:
         """`W` on all the data, for the medians of these runs."""
         H = _medians(runs, aligned, kept, scales, objective)
+        W = runs[central].W[:, aligned.order[central]]
+        if sketched:
+            return fit_to_components(design, W, H)
         known = design.options["fixed"]
         known_W, known_H = known if isinstance(known, tuple) else (None, known)
         if known_H is not None:
             H[: len(known_H)] = np.where(np.isnan(known_H), H[: len(known_H)], known_H)
-        last: Options = {
-            "fixed": (known_W, H),
-            "init": (runs[central].W[:, aligned.order[central]], H),
-        }
+        last: Options = {"fixed": (known_W, H), "init": (W, H)}
         job = read_job(design.X, rank, objective, **design.options | last)
         return run(replace(job, fused=design.is_fused(rank, restarts)))
 
@@ -233,7 +238,7 @@ def _medians(
     return centre * (np.median(sizes[kept], axis=0) / np.where(lengths > 0, lengths, 1))[:, None]
 
 
-def _resampling(kind: str | None, objective: Objective, key: Array) -> Vary | None:
+def resampling(kind: str | None, objective: Objective, key: Array) -> Vary | None:
     if kind not in (None, "rows", "counts"):
         raise ValueError(f'resample must be None, "rows" or "counts", not {kind!r}.')
     if kind == "counts" and not isinstance(objective.loss, KullbackLeibler):
