@@ -1,0 +1,153 @@
+"""The bootstrap: what is drawn anew, and how the fits to it become resamples of `W` and `H`."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+import pandas as pd
+import scipy.sparse
+from tqdm import tqdm
+
+from ..data import index_of, require_memory
+from ..inputs import KeyLike, MatrixLike, Table, places, read_key, taken, whole_number
+from ..labelled import Model, host_matrix, shares
+from ..objectives import H_SIDE, W_SIDE, KullbackLeibler
+from ..subsets import resample_subsets
+from ..workflows import resampling
+from .intervals import Bootstrap
+from .noise import error_roots
+from .warm import WarmFits
+
+
+def bootstrap(
+    X: MatrixLike,
+    model: Model,
+    repeats: int = 100,
+    *,
+    resample: str = "rows",
+    block: int | MatrixLike = None,
+    key: KeyLike = None,
+    progress: bool | None = None,
+    **options: Any,
+) -> Bootstrap:
+    """Fit the model again to resamples of its data, for intervals on `H`, `W` and the amounts.
+
+    Each fit starts from the model and holds what that held fixed. For a model from `refit`, `H` stays as it
+    is and each sample's components are chosen again.
+
+    Args:
+        X: The data that the model was fitted to, as it was given.
+        resample: `"rows"` gives the samples random weights, and takes each one's noise from the residuals.
+            `"counts"`, for KL, redraws each entry from a Poisson distribution.
+        block: For rows that are not independent: the number of consecutive ones that share a weight, or a
+            label for each row, such as its patient.
+        key: A JAX key or an integer. `None` is a fixed key.
+        progress: Whether to show a bar. The default is to do so on a terminal.
+        options: Those of `factorize` that the model was fitted with, such as `allow_negative`.
+    """
+    if not isinstance(model, Model):
+        raise ValueError(f"model must be a jnmf.Model, as Model.from_data and refit give, not {model!r}.")
+    repeats, key = whole_number(repeats, "repeats", 2), read_key(key)
+    table = _own_samples(model.prepared(X), model)
+    _check_resample(resample, block, table, model)
+    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
+    draw_weights = _row_weights(block, model, rng)
+    W, H = np.asarray(model.fit.W), np.asarray(model.fit.H)
+    require_memory(3.0 * repeats * (W.nbytes + H.nbytes), f"Keeping the factors of {repeats:,} resamples")
+    hidden = None if progress is None else not progress
+
+    if model.sparsity is not None:
+        poisson = resample == "counts"
+        rows = resample_subsets(
+            table, (W, H), model.objective, model.sparsity, repeats, poisson, rng, **options
+        )
+        Ws = np.stack(list(tqdm(rows, total=len(W), unit="sample", disable=hidden)), axis=1, dtype=W.dtype)
+        return Bootstrap(model, Ws, np.broadcast_to(H, (repeats, *H.shape)), np.ones((repeats, len(H))))
+
+    fits = WarmFits.of(table, model, options)
+    if not fits.has_loss(float(model.fit.loss)):
+        warnings.warn(
+            "The model's loss on X is not the one that it was fitted to, so the intervals are not its own. "
+            "Pass the same data as for the fit.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    if resample == "rows":
+        weights = np.array([draw_weights() for _ in range(repeats)], fits.job.X.dtype)
+        jobs = map(fits.weighted, weights)
+    else:
+        redraw = resampling("counts", model.objective, key)
+        assert redraw is not None
+        jobs = (replace(fits.job, X=redraw(number, fits.job.X, None)[0]) for number in range(repeats))
+    with tqdm(total=repeats, unit="fit", disable=hidden) as progress_bar:
+        Ws, Hs, cosines, steps = fits.run(jobs, progress_bar.update)
+    if resample == "rows":
+        Ws = fits.unweighted(Ws / fits.row_scales(weights)[..., None], Hs)
+    # Every other resample is corrected for the bias, whose estimate is rough. An interval then spans both
+    # centres, and the tail that it loses on one side it gains on the other.
+    centre = np.median(Hs, axis=0)
+    Ws[::2], Hs[::2] = fits.moved(Ws[::2], Hs[::2], centre, H - fits.bias(steps, rng))
+    if resample == "rows":
+        roots = error_roots(fits.job.X, fits.job.objective.loss, *fits.pair)
+        Ws += np.einsum("nkl,rnl->rnk", roots.astype(Ws.dtype), rng.standard_normal(Ws.shape, Ws.dtype))
+    return Bootstrap(model, _allowed(Ws, W_SIDE, model), _allowed(Hs, H_SIDE, model), cosines)
+
+
+def _own_samples(table: Table, model: Model) -> Table:
+    """In the model's order, and as numbers on the host."""
+    X = taken(host_matrix(table), places(table.samples, model.samples, "samples"), None)
+    if X.shape[0] != len(model.fit.W):
+        raise ValueError(
+            f"The model has {len(model.fit.W)} samples, but X has {X.shape[0]}. Pass the data that it was "
+            "fitted to."
+        )
+    return Table(X, model.samples, table.features)
+
+
+def _check_resample(resample: str, block: int | MatrixLike, table: Table, model: Model) -> None:
+    if not isinstance(resample, str) or resample not in ("rows", "counts"):
+        raise ValueError(f'resample must be "rows" or "counts", not {resample!r}.')
+    if resample == "rows":
+        return
+    if block is not None:
+        raise ValueError('block goes with resample="rows". Counts are redrawn one by one.')
+    values = table.X.data if scipy.sparse.issparse(table.X) else table.X
+    if not isinstance(model.objective.loss, KullbackLeibler) or (np.abs(values - values.round()) > 0).any():
+        raise ValueError(
+            'resample="counts" models Poisson noise, so it needs the loss jnmf.kl() and unscaled whole '
+            'numbers. Use resample="rows".'
+        )
+
+
+def _row_weights(block: int | MatrixLike, model: Model, rng: np.random.Generator) -> Callable[[], np.ndarray]:
+    """Draws of the Bayesian bootstrap, which leaves no row out, so that each has its coefficients."""
+    count, length = len(model.fit.W), 1
+    if np.ndim(block) == 0:
+        length = 1 if block is None else whole_number(block, "block", 1)
+        groups = np.arange(count) // length
+    else:
+        order = places(index_of(block), model.samples, "samples of block")
+        groups = pd.factorize(np.asarray(block).ravel()[slice(None) if order is None else order])[0]
+        if len(groups) != count or (groups < 0).any():
+            raise ValueError(f"block must be a number of rows, or hold a label for each of {count} samples.")
+    if block is not None and groups.max() < 1:
+        raise ValueError(f"block puts all {count} samples together, which leaves nothing to resample.")
+
+    def draw() -> np.ndarray:
+        # Blocks begin anywhere, so that no two neighbours are always apart.
+        weights = np.roll(rng.exponential(size=groups.max() + 1)[groups], rng.integers(length))
+        return weights / weights.mean()
+
+    return draw
+
+
+def _allowed(factors: np.ndarray, side: int, model: Model) -> np.ndarray:
+    """Resamples that have been moved: non-negative again, on any simplex, and with their fixed entries."""
+    factors = np.maximum(factors, 0)
+    if side in model.objective.simplex_sides:
+        factors = np.array([shares(F) for F in factors], factors.dtype)
+    known = None if model.fixed is None else model.fixed[side]
+    return factors if known is None else np.where(np.isnan(known), factors, known.astype(factors.dtype))
