@@ -134,7 +134,9 @@ REFIT = (
     Option(["--reference"], required=True, type=EXISTING, help="The known components: a table, or a model."),
     ONLY,
     MAX_ABSENT,
-    Option(["--loss"], help="kl or frobenius.  [default: kl, but frobenius with --uncertainty]"),
+    Option(
+        ["--loss"], type=Choice(["kl", "frobenius"]), help="[default: kl, but frobenius with --uncertainty]"
+    ),
     Option(["--sparsity"], type=float, help="By how much a component must improve a sample's fit to stay."),
 )
 RANK = Option(["--rank"], required=True, type=IntRange(1), help="The number of components.")

@@ -106,7 +106,7 @@ class Answer:
         if resamples is not None:
             again = "in which it turned up again" if learnt else "in which such a sample still holds it"
             note += f" Found is the share of the {resamples.repeats} resamples {again}."
-            ends = f" The intervals are those of {100 * self.level:g}%."
+            ends = f" Thin lines or pale bands show the {100 * self.level:g}% intervals."
         if len(shown) < len(summary):
             note += f" The pictures show the {len(shown)} largest."
         results.add("Components", note, summary)

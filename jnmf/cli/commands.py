@@ -20,6 +20,9 @@ def _transform(
 ) -> None:
     if arguments.uncertainty and model.preparation.scales is not None:
         raise ValueError("--uncertainty cannot be used with a model that was fitted with --unit-variance.")
+    if weights is not None:  # without names, only the model knows which columns it kept
+        weights = model.preparation.selected(data._replace(X=weights), model.features).X
+        data = model.preparation.selected(data, model.features)
     absent = arguments.given("max_absent")
     options = {"same_rows": True, "allow_negative": arguments.allow_negative}
     W = model.transform(data, for_new_samples(model, weights), **absent, **options)

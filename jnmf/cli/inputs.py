@@ -1,7 +1,7 @@
 """From the command's arguments to the data, the weights and the model that they name."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -28,7 +28,7 @@ class Arguments(SimpleNamespace):
     model: Path | None = None
     fixed: Path | None = None
     reference: Path | None = None
-    ranks: list[int] | None = None
+    ranks: Sequence[int] = ()
     only: tuple[str, ...] = ()
     alpha = beta = lam = variable_genes = bootstrap = resample = block = level = None
 

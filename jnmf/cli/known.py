@@ -4,27 +4,37 @@ import warnings
 from collections.abc import Collection
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import jnmf
 
 from ..analysis import in_common, oriented, read_reference
 from ..inputs import Table, listed
-from ..labelled import MAX_ABSENT, Model, Prepared
-from .inputs import Arguments, about, read_model
+from ..labelled import MAX_ABSENT, Prepared
+from .inputs import Arguments, about, read_model, say
+
+
+def _read_table(path: Path, arguments: Arguments, named: bool) -> Table:
+    try:
+        return jnmf.io.read(path)
+    except jnmf.io.ReadError as error:
+        # A catalogue is seldom written as the data is, but the user's own components may well be.
+        options = arguments.named("decimal", "encoding")
+        if named and isinstance(error, jnmf.io.AmbiguousFileError):
+            options |= {"header": True, "labels": 1}  # matching them to the features will test that
+    try:
+        return jnmf.io.read(path, **options)
+    except jnmf.io.ReadError as error:
+        raise ValueError(f"{error} Of the options, only --decimal and --encoding reach this file.") from None
 
 
 def _read(path: Path, arguments: Arguments, features: pd.Index | None, only: Collection[str]) -> pd.DataFrame:
     """Components x features, from a table either way round, or from a model."""
-    if path.is_dir() or path.suffix.lower() == ".jnmf":
-        source: Model | Table = read_model(path)
-    else:
-        try:
-            source = jnmf.io.read(path)
-        except jnmf.io.ReadError:
-            # A catalogue is seldom written as the data is, but the user's own components may well be.
-            source = jnmf.io.read(path, **arguments.named("header", "decimal", "encoding"))
-    known = oriented(source, features)
+    is_model = path.is_dir() or path.suffix.lower() == ".jnmf"
+    known = oriented(
+        read_model(path) if is_model else _read_table(path, arguments, features is not None), features
+    )
     names = known.index.astype(str)
     if unknown := [name for name in only if name not in names]:
         raise ValueError(f"{path.name} has no component {listed(unknown)}. The choices are: {listed(names)}.")
@@ -41,9 +51,13 @@ def fixed_components(arguments: Arguments, prepared: Prepared) -> pd.DataFrame |
             f"{path.name} gives {len(known)} components to hold, but the rank is only {rank}. "
             "Raise it, or pick some with --only."
         )
-    scales = prepared.preparation.scales
     with about(path):
-        return read_reference(known, prepared.table) / (1 if scales is None else scales)
+        known = read_reference(known, prepared.table)
+    if (scales := prepared.preparation.scales) is None:
+        return known
+    # At unit length they are the size of the components that are learnt beside them.
+    known = known / scales
+    return known.div((known**2).sum(axis=1).pow(0.5).replace(0, 1), axis=0)
 
 
 def reference_components(arguments: Arguments, data: Table, table: Table) -> pd.DataFrame | None:
@@ -51,11 +65,21 @@ def reference_components(arguments: Arguments, data: Table, table: Table) -> pd.
     if (path := arguments.reference) is None:
         return None
     known = _read(path, arguments, table.features, () if arguments.fixed else arguments.only)
-    if data.features is not None:
-        known = known.drop(columns=data.features.difference(table.features), errors="ignore")
+    if arguments.variable_genes:
+        given = pd.RangeIndex(data.X.shape[1]) if data.features is None else data.features
+        known = known.drop(columns=given.difference(table.features), errors="ignore")
     # A reference that cannot serve is refused now, and not after a long fit.
+    most = MAX_ABSENT if arguments.max_absent is None else arguments.max_absent
+    if len(bad := np.argwhere(~np.isfinite(known) | (known < 0))):
+        component, feature = known.index[bad[0, 0]], known.columns[bad[0, 1]]
+        raise ValueError(
+            f"{path.name} needs a number of zero or more for {component!r}, feature {feature!r}."
+        )
     with about(path), warnings.catch_warnings(action="ignore", category=jnmf.AbsentFeaturesWarning):
-        in_common(known, table, MAX_ABSENT if arguments.max_absent is None else arguments.max_absent)
+        _, shared = in_common(known, table, most)
+    if table.features is not None and len(others := table.features.difference(shared.features)):
+        say(f"Warning: {path.name} lacks {len(others):,} of the features: {listed(others)}.")
+        say("  Only those that both have are compared.")
     return known
 
 

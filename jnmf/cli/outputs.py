@@ -38,8 +38,8 @@ NAMES = (
     "ranks.csv",
     "stability.csv",
 )
-# The report lists this many rows of a table. The files have them all.
-SHOWN_ROWS = 100
+# The report lists this many rows of a table, of which so many are in view at once. The files have them all.
+SHOWN_ROWS, VISIBLE_ROWS = 100, 14
 
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
@@ -85,7 +85,10 @@ def _as_html(part: str | Figure | pd.DataFrame, heading: str) -> str:
         return f"<p>{html.escape(part)}</p>"
     if isinstance(part, pd.DataFrame):
         table = part.head(SHOWN_ROWS).to_html(index=False, na_rep="", float_format=number)
-        more = f"<p>These are the first {SHOWN_ROWS} of {len(part):,} rows.</p>" * (len(part) > SHOWN_ROWS)
+        some = f"the first {SHOWN_ROWS} of " if len(part) > SHOWN_ROWS else ""
+        more = (
+            f"<p>The table scrolls through {some}{len(part):,} rows.</p>" if len(part) > VISIBLE_ROWS else ""
+        )
         return f'<div class="table">{table}</div>{more}'
     picture = io.BytesIO()
     with warnings.catch_warnings():

@@ -32,6 +32,10 @@ class Task:
         self, arguments: Arguments, data: Table, weights: HostMatrix | None, results: Results
     ) -> None:
         self.arguments, self.data, self.results = arguments, data, results
+        if arguments.block is not None and arguments.block >= data.X.shape[0]:
+            raise ValueError(
+                f"--block must be less than the number of samples, which is {data.X.shape[0]:,}."
+            )
         self.weights = weights
         self.prepared = prepare_input(data, FROBENIUS, **arguments.named("variable_genes", "unit_variance"))
         self.table = self.prepared.table
@@ -131,6 +135,8 @@ class Task:
         model = replace(getattr(self, command)(), layer=arguments.layer)
         fit, answer = model.fit, self.answer(model)
         facts = {"known components" if refitted else "rank": len(fit.H), "loss function": arguments.loss}
+        facts |= {"variable genes": fit.H.shape[1]} if arguments.variable_genes else {}
+        facts |= {"scaling": "unit variance"} if arguments.unit_variance else {}
         if refitted:
             facts["sparsity"] = model.sparsity
         else:
@@ -142,10 +148,10 @@ class Task:
             known = 0 if self.fixed is None else self.fixed.count().sum()
             learnt = np.count_nonzero(fit.W) if refitted else fit.W.size + fit.H.size - known
             weights = model.prepared(self.data._replace(X=self.weights)).X
-            add_q(results, table, model.W @ model.H, weights, learnt)
+            add_q(results, table, model.W @ model.H, weights, int(learnt))
         answer.add_tables(results)
         answer.add_sections(results)
         if table is not None:
             results.add("Residual", jnmf.plot.error_map(table, fit, weights=weights))
-        if not refitted:
+        if command not in ("refit", "consensus"):  # those have no one run to show
             results.add("Convergence", jnmf.plot.convergence(fit))

@@ -28,8 +28,9 @@ def convergence(fits: "Fit | Model | dict[str, Fit] | dict[str, Model]") -> Figu
     given = fits if isinstance(fits, dict) else {"": fits}
     histories = [(result.fit if hasattr(result, "fit") else result).history for result in given.values()]
     lines = [axis.plot(*history, marker=".")[0] for history in histories]
-    positive = all(np.all(history.values > 0) for history in histories)
-    axis.set(xlabel="step", ylabel="objective", yscale="log" if positive else "linear")
+    values = np.concatenate([history.values for history in histories])
+    wide = 0 < 2 * values.min() < values.max()  # over a narrow range, a logarithmic axis repeats its labels
+    axis.set(xlabel="step", ylabel="objective", yscale="log" if wide else "linear")
     axis.xaxis.set_major_locator(MaxNLocator(integer=True))
     if isinstance(fits, dict):
         axis.legend(lines, [text(name) for name in fits])

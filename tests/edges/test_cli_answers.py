@@ -39,7 +39,7 @@ def test_refit_gives_named_amounts_with_intervals_and_quality(tmp_path):
     np.testing.assert_allclose(amount, amounts[WRITTEN])
     assert ((low <= AMOUNTS) & (high >= AMOUNTS)).mean(axis=None) > 0.75 and (high - low).max(axis=None) < 800
     report = (tmp_path / "out/report.html").read_text()
-    assert "&lt;b&gt;" in report and "<b>" not in report and "those of 90%" in report
+    assert "&lt;b&gt;" in report and "<b>" not in report and "90% intervals" in report
     run("transform counts.csv --model out --out again")
     assert distance(table("again/amounts.csv"), amounts) < 1e-3
     run("refit counts.csv --reference out --only d --only =a --out two")
@@ -57,6 +57,16 @@ def test_found_components_are_matched_and_fixed_ones_keep_their_names():
     intervals = table("out/profile_intervals.csv")
     widths = (intervals.high - intervals.low).groupby("component").max()
     assert widths["<b>"] < 1e-7 < widths["nmf0"] < 0.05
+
+
+def test_a_reference_may_name_its_features_by_numbers_and_lack_some():
+    wavelengths = pd.Index(range(400, 500, 5), name="nm")
+    COUNTS.set_axis(wavelengths, axis=1).to_csv("spectra.csv")
+    KNOWN.set_axis(wavelengths, axis=1).T[1:].to_csv("pure.csv")
+    assert "pure.csv lacks 1 of the features" in run(
+        "refit spectra.csv --header --reference pure.csv --out out"
+    )
+    assert distance(table("out/W.csv")[WRITTEN], AMOUNTS) < 0.03
 
 
 def test_q_is_that_of_epa_pmf(tmp_path):
@@ -94,10 +104,18 @@ def test_new_samples_are_prepared_like_the_models_own_and_may_lack_features():
     assert "--max-absent sets" in run("transform fewer.csv --model out --max-absent 0.05 --out other", 1)
 
 
+def test_uncertainties_without_names_follow_the_features_that_were_kept():
+    np.save("counts.npy", COUNTS), np.save("u.npy", np.sqrt(COUNTS + 1))
+    fitted = printed_q(run("fit counts.npy --uncertainty u.npy --variable-genes 18 --rank 3 --out out"))
+    again = printed_q(run("transform counts.npy --uncertainty u.npy --model out --out new"))
+    assert again[0] == pytest.approx(fitted[0], rel=1e-3) and 0.7 < fitted[0] / fitted[2] < 1.3
+
+
 @pytest.mark.parametrize(
     ("command", "message"),
     [
         ("fit counts.csv --rank 3 --block 5", "--block needs --bootstrap"),
+        ("fit counts.csv --rank 3 --bootstrap 9 --block 30", "less than the number of samples"),
         ("fit counts.csv --rank 3 --only d", "--only needs --fixed"),
         (
             "fit counts.csv --rank 3 --uncertainty data.csv --unit-variance",
@@ -107,11 +125,13 @@ def test_new_samples_are_prepared_like_the_models_own_and_may_lack_features():
         ("fit counts.csv --rank 3 --fixed known.csv", "gives 5 components"),
         ("fit counts.csv --rank 3 --reference strange.csv", "strange.csv"),
         ("fit counts.csv --rank 3 --bootstrap 9 --resample counts", "needs --loss kl"),
+        ("refit counts.csv --reference gap.csv", "zero or more for 'd', feature 'f0'"),
         ("refit counts.csv --reference known.csv --only f", "known.csv has no component 'f'"),
     ],
 )
 def test_options_that_cannot_work_are_refused_before_the_fit(command, message, tmp_path):
     KNOWN.add_prefix("other ").to_csv("strange.csv")
+    KNOWN.assign(f0=[1, 1, 1, np.nan, 1]).to_csv("gap.csv")
     output = run(f"{command} --out out", 1)
     assert message in output.splitlines()[-1] and "Converged" not in output
     assert not (tmp_path / "out").exists()
