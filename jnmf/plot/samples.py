@@ -130,9 +130,9 @@ def _stack(axis: Axes, parts: np.ndarray, colours: Sequence[object]) -> list:
     layers = zip(parts.T, (tops - parts).T, colours, strict=True)
     if len(parts) <= LEGIBLE:
         return [axis.bar(places, part, 0.85, base, color=colour) for part, base, colour in layers]
-    edges = np.arange(len(parts) + 1) - 0.5
+    edges = np.column_stack([places - 0.5, places + 0.5]).ravel()
     return [
-        axis.stairs(base + part, edges, baseline=base, fill=True, color=colour, linewidth=0)
+        axis.fill_between(edges, base.repeat(2), (base + part).repeat(2), color=colour, linewidth=0)
         for part, base, colour in layers
     ]
 

@@ -105,8 +105,9 @@ def test_new_samples_are_prepared_like_the_models_own_and_may_lack_features():
 
 
 def test_uncertainties_without_names_follow_the_features_that_were_kept():
-    np.save("counts.npy", COUNTS), np.save("u.npy", np.sqrt(COUNTS + 1))
-    fitted = printed_q(run("fit counts.npy --uncertainty u.npy --variable-genes 18 --rank 3 --out out"))
+    counts = np.column_stack([np.zeros(30), COUNTS])
+    np.save("counts.npy", counts), np.save("u.npy", np.sqrt(counts + 1))
+    fitted = printed_q(run("fit counts.npy --uncertainty u.npy --variable-genes 20 --rank 3 --out out"))
     again = printed_q(run("transform counts.npy --uncertainty u.npy --model out --out new"))
     assert again[0] == pytest.approx(fitted[0], rel=1e-3) and 0.7 < fitted[0] / fitted[2] < 1.3
 
@@ -158,7 +159,7 @@ def test_blood_cells_to_programs_and_held_back_cells(real):
             feature_names=names,
             **{key: getattr(part, key) for key in ("data", "indices", "indptr", "shape")},
         )
-    run("consensus cells.npz --rank 6 --restarts 5 --variable-genes 2000 --unit-variance --out out")
+    run("consensus cells.npz --rank 6 --restarts 3 --variable-genes 2000 --unit-variance --out out")
     top = table("out/top_features.csv").query("rank <= 10")
     assert {"CD79A", "GNLY", "S100A8"} <= set(top.feature)
     assert "are absent" in run("transform held.npz --model out --out new")

@@ -149,9 +149,10 @@ def test_amounts_are_stacked_and_unused_components_are_left_out():
 
 def test_many_samples_and_components_keep_their_totals():
     table = pd.DataFrame(np.random.default_rng(0).random((150, 25)))
-    layers = drawn(jnmf.plot.amounts(table))[0].patches
-    assert len(layers) == len({layer.get_facecolor() for layer in layers}) == 19
-    np.testing.assert_allclose(np.sort(layers[-1].get_data().values), np.sort(table.sum(axis=1)))
+    layers = drawn(jnmf.plot.amounts(table))[0].collections
+    assert len(layers) == len({tuple(layer.get_facecolor()[0]) for layer in layers}) == 19
+    outline = layers[-1].get_paths()[0].vertices[:, 1]
+    assert all(np.isclose(outline, total).any() for total in table.sum(axis=1))
 
 
 @pytest.mark.parametrize("form", ["%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y %H:%M", "%Y-%m-%dT%H:%M:%S", None])
