@@ -108,11 +108,11 @@ def select_rank(
     progress: bool | None = None,
     **options: Any,
 ) -> RankSelection:
-    """Recommend the highest rank that held-out error supports and whose components are all stable.
+    """Recommend a rank, by held-out error and by stability.
 
-    Held-out error supports the ranks up to the one where it is lowest, less those at the top that gain
-    no more than one standard error. A rank is stable if every component has a silhouette of at least
-    `min_stability` over the restarts. If none is, the error alone decides, as with `min_stability=-1`.
+    From the rank with the lowest error, step down while the next is within one standard error of it. Then
+    take the highest rank up to that one which is stable and has at most 10% more error, if there is one.
+    A rank is stable if every component has a silhouette of at least `min_stability` over the restarts.
 
     Each of the `restarts` hides different entries, and the same ones from every rank. `X` is read and
     prepared as by `Model.from_data`, so NaN is missing. The other arguments are those of `sweep`.

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 EXACT_ERROR = 1e-7
 # The least silhouette of a stable component.
 MIN_STABILITY = 0.8
+# A stable rank is preferred if its error is higher by at most this share. Without a bound, data whose
+# components are real but not unique would get rank 2, which is nearly always stable.
+PRICE_OF_STABILITY = 0.1
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,12 +61,9 @@ def select_rank(
     progress: bool | None = None,
     **options: Any,
 ) -> RankSelection:
-    """Recommend a rank: from the one with the lowest held-out error, step down for as long as the
-    next is within one standard error of that.
-
-    Each of the `restarts` hides different entries, and the same ones from every rank. The other
-    arguments are those of `sweep`.
-    """
+    """`jnmf.select_rank`, for data that is already prepared."""
+    if not -1 <= min_stability <= 1:
+        raise ValueError(f"min_stability must be a silhouette, from -1 to 1, not {min_stability!r}.")
     restarts = whole_number(restarts, "restarts", 2)
     design = plan(X, sorted(np.atleast_1d(ranks).tolist()), None, restarts, key, memory, options)
 
@@ -110,18 +110,21 @@ def select_rank(
     rounding = EXACT_ERROR * heldout_error(design.X, halved, test, objective)
     while chosen and (gap[chosen - 1] <= standard_error[chosen - 1] or medians[chosen - 1] < rounding):
         chosen -= 1
-    rank, reason = stable_rank(columns["rank"], chosen, np.array(columns["least_stability"]), min_stability)
+    least = np.array([s.min() for s in stability])
+    rank, reason = stable_rank([m.rank for m in members[::restarts]], medians, least >= min_stability, chosen)
     return RankSelection(rank, columns, reason)
 
 
-def stable_rank(ranks: list[int], supported: int, least: np.ndarray, bound: float) -> tuple[int, str]:
-    """The highest rank up to `ranks[supported]` whose `least` stability reaches the `bound`, and why."""
-    stable = np.flatnonzero(least[: supported + 1] >= bound)
-    error = f"Held-out error supports up to rank {ranks[supported]}"
-    if not len(stable):
-        return ranks[supported], f"{error}, but no rank up to it is stable, so the components are uncertain."
-    if stable[-1] == supported:
-        return ranks[supported], f"{error}, and all of its components are stable."
-    return ranks[
-        stable[-1]
-    ], f"{error}, but {ranks[stable[-1]]} is the highest whose components are all stable."
+def stable_rank(ranks: list[int], errors: np.ndarray, stable: np.ndarray, supported: int) -> tuple[int, str]:
+    """The highest stable rank that predicts nearly as well as `ranks[supported]`, or else that one; and why."""
+    near = errors <= errors[supported] + PRICE_OF_STABILITY * abs(errors[supported])
+    choices = np.flatnonzero((stable & near)[: supported + 1])
+    best = ranks[supported]
+    if not len(choices):
+        return best, f"Held-out error needs rank {best}, but its components vary from run to run."
+    if (rank := ranks[choices[-1]]) == best:
+        return best, f"Held-out error supports rank {best}, and its components are stable."
+    return (
+        rank,
+        f"Held-out error supports rank {best}, but rank {rank} is stable and predicts nearly as well.",
+    )

@@ -169,12 +169,7 @@ def consensus(
     progress: bool | None = None,
     **options: Any,
 ) -> Consensus:
-    """Fit from many random starts, match the components, drop outlying runs and take medians.
-
-    `resample="rows"` gives each run a bootstrap sample of the rows, and `"counts"`, for KL, redraws
-    each entry from a Poisson distribution. The other arguments are those of `sweep`, so `init` names
-    the first start.
-    """
+    """`jnmf.consensus`, for data that is already prepared."""
     rank, restarts = whole_number(rank, "rank", 1), whole_number(restarts, "restarts", 2)
     design = plan(X, [rank], None, restarts, key, memory, {"init": "random"} | options)
     # With nothing fixed, but as a mask, the runs share their program with the last fit.

@@ -6,7 +6,7 @@ import scipy.sparse
 from sklearn.metrics import silhouette_samples
 
 import jnmf
-from jnmf.workflows import stability
+from jnmf.workflows import ranks, stability
 from tests.helpers import RANK, close, distance, matched, noisy, planted
 
 W, H = planted()
@@ -71,6 +71,31 @@ def test_select_rank_finds_the_planted_rank(noise):
     result = jnmf.select_rank(X, range(2, 8), jnmf.kl() if noise == "poisson" else jnmf.frobenius())
     table = result.table().set_index("rank")
     assert result.rank == 4 and table.stability[4] == close(1, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("errors", "stable", "expected", "words"),
+    [
+        ([9, 5, 4.2, 4, 5], [1, 0, 1, 1, 1], 5, "components are stable"),
+        ([9, 4.3, 4.2, 4, 5], [1, 1, 0, 0, 1], 3, "supports rank 5, but rank 3 is stable"),
+        ([9, 4.5, 4.2, 4, 5], [1, 1, 0, 0, 1], 5, "vary from run to run"),
+    ],
+)
+def test_a_stable_rank_is_preferred_if_it_predicts_nearly_as_well(errors, stable, expected, words):
+    rank, reason = ranks.stable_rank([2, 3, 4, 5, 6], np.array(errors), np.array(stable, bool), 3)
+    assert rank == expected and words in reason
+
+
+def test_a_rank_whose_components_are_not_unique_is_found_and_flagged():
+    rng = np.random.default_rng(0)
+    mean = rng.gamma(6, 1, (60, 5)) @ rng.gamma(6, 1, (5, 40))
+    result = jnmf.select_rank(rng.normal(mean, 0.05 * mean.std()), range(2, 8))
+    assert result.rank == 5 and "vary from run to run" in result.reason
+
+
+def test_stability_decides_where_the_error_keeps_falling(real):
+    result = jnmf.select_rank(real("golub")["X"], [3, 4, 7], jnmf.kl())
+    assert result.rank == 4 and result.table().heldout.is_monotonic_decreasing
 
 
 def test_golub_separates_the_two_leukaemias(real):
