@@ -127,7 +127,8 @@ class Task:
             options = arguments.given("resample", "block", "key", "allow_negative")
             resamples = jnmf.bootstrap(self.data, model, arguments.bootstrap, **options)
             if len(doubtful := resamples.found[lambda found: found < WELL_FOUND]):
-                say(f"Found again in under {WELL_FOUND:.0%} of the resamples: {listed(doubtful.index)}.")
+                names = f"{len(doubtful)} component(s), {listed(doubtful.index)}"
+                say(f"Found again in under {WELL_FOUND:.0%} of the resamples: {names}. See components.csv.")
         return Answer(model, matches, resamples, **arguments.given("level"))
 
     def run(self, command: str) -> None:
