@@ -10,8 +10,6 @@ from ..inputs import listed
 from ..labelled import Model, shares
 
 QUANTITIES = ("H", "W", "amounts", "proportions", "profiles")
-# A resample has found a component again if its counterpart has at least this cosine with it.
-FOUND = 0.9
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -22,13 +20,13 @@ class Bootstrap:
         model: The model that was resampled.
         W: The coefficients of each resample, repeats x samples x rank, in the model's order of components.
         H: The components of each, repeats x rank x features.
-        cosines: Between those and the model's, repeats x rank, with features weighed as in the loss.
+        matched: Whether each resample found each component again, repeats x rank.
     """
 
     model: Model
     W: np.ndarray
     H: np.ndarray
-    cosines: np.ndarray
+    matched: np.ndarray
 
     @property
     def repeats(self) -> int:
@@ -41,13 +39,14 @@ class Bootstrap:
 
     @property
     def found(self) -> pd.Series:
-        """For each component, the share of resamples that found it again, with a cosine of 0.9 or more.
+        """For each component, the share of resamples that found it again.
 
+        That takes a cosine of 0.9 with it, and at most half the angle to the model's nearest other component.
         For a refit it is the mean of `present` over the samples that use the component. It is NaN for a
         component that the model does not use.
         """
         if self.model.sparsity is None:
-            share = ((self.cosines >= FOUND) & self.W.any(axis=1)).mean(axis=0)
+            share = self.matched.mean(axis=0)
         else:
             share = self.present.where(np.asarray(self.model.fit.W) > 0).mean().to_numpy()
         return pd.Series(np.where(self.model.fit.dead, np.nan, share), self.model.components, name="found")

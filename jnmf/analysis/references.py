@@ -10,16 +10,17 @@ from scipy.optimize import linear_sum_assignment
 from ..channels import respelled
 from ..inputs import AbsentFeaturesWarning, MatrixLike, NameMatchError, Table, as_real, non_negative, places
 from ..labelled import MAX_ABSENT, Model, host_matrix
+from ..numerics import AnyArray
 
 
 def _as_frame(components: MatrixLike, name: str) -> pd.DataFrame:
     if isinstance(components, Model):
         return components.profiles()
     table = Table.of(components)
-    X = host_matrix(table) if scipy.sparse.issparse(table.X) else as_real(table.X, name)
+    X = as_real(host_matrix(table).toarray() if scipy.sparse.issparse(table.X) else table.X, name)
     if X.ndim != 2 or 0 in X.shape:
         raise ValueError(f"{name} must be components x features, but has shape {X.shape}.")
-    return table.labelling(X.toarray() if scipy.sparse.issparse(X) else np.array(X))
+    return table.labelling(np.array(X))
 
 
 def oriented(reference: MatrixLike, features: pd.Index | None) -> pd.DataFrame:
@@ -54,10 +55,12 @@ def read_reference(reference: MatrixLike, data: Table) -> pd.DataFrame:
 
 def in_common(reference: MatrixLike, data: Table, max_absent: float) -> tuple[pd.DataFrame, Table]:
     """The known components and the data, both over the features that they share, in the data's order."""
+    if not 0 <= max_absent < 1:
+        raise ValueError(f"max_absent must be a share from 0 to below 1, not {max_absent!r}.")
     known = oriented(reference, data.features)
     non_negative(known, "reference")
     if (found := places(data.features, known.columns, "features", may_lack=True)) is not None:
-        if len(absent := known.columns[found < 0]) > max_absent * len(found) or (found < 0).all():
+        if len(absent := known.columns[found < 0]) > max_absent * len(found):
             advice = f"That is more than max_absent={max_absent:g} of the reference's {len(found)}."
             raise NameMatchError("features of the reference", "absent", absent, advice)
         if len(absent):
@@ -68,7 +71,7 @@ def in_common(reference: MatrixLike, data: Table, max_absent: float) -> tuple[pd
     return read_reference(known, data), data
 
 
-def cosines(A: np.ndarray, B: np.ndarray) -> np.ndarray:
+def cosines(A: AnyArray, B: AnyArray) -> np.ndarray:
     """Between each row of `A` and each row of `B`. It is zero where either is."""
     A, B = np.asarray(A, float), np.asarray(B, float)
     lengths = np.outer(np.linalg.norm(A, axis=1), np.linalg.norm(B, axis=1))

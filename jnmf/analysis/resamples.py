@@ -1,7 +1,8 @@
 """The bootstrap: what is drawn anew, and how the fits to it become resamples of `W` and `H`."""
 
+import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -12,14 +13,20 @@ import scipy.sparse
 from tqdm import tqdm
 
 from ..data import index_of, require_memory
+from ..fit import Job
 from ..inputs import KeyLike, MatrixLike, Table, places, read_key, taken, whole_number
 from ..labelled import Model, host_matrix, shares
 from ..objectives import H_SIDE, W_SIDE, KullbackLeibler
 from ..subsets import resample_subsets
 from ..workflows import resampling
+from .bias import bias_of_H, moved
 from .intervals import Bootstrap
 from .noise import error_roots
-from .warm import WarmFits
+from .warm import PILOTS, WarmFits
+
+FEWEST_BLOCKS = 5
+# A row of less weight would lose its coefficients to rounding.
+LEAST_WEIGHT = 1e-3
 
 
 def bootstrap(
@@ -54,7 +61,6 @@ def bootstrap(
     table = _own_samples(model.prepared(X), model)
     _check_resample(resample, block, table, model)
     rng = np.random.default_rng(np.asarray(jax.random.key_data(key)).tolist())
-    draw_weights = _row_weights(block, model, rng)
     W, H = np.asarray(model.fit.W), np.asarray(model.fit.H)
     require_memory(3.0 * repeats * (W.nbytes + H.nbytes), f"Keeping the factors of {repeats:,} resamples")
     hidden = None if progress is None else not progress
@@ -65,9 +71,9 @@ def bootstrap(
             table, (W, H), model.objective, model.sparsity, repeats, poisson, rng, **options
         )
         Ws = np.stack(list(tqdm(rows, total=len(W), unit="sample", disable=hidden)), axis=1, dtype=W.dtype)
-        return Bootstrap(model, Ws, np.broadcast_to(H, (repeats, *H.shape)), np.ones((repeats, len(H))))
+        return Bootstrap(model, Ws, np.broadcast_to(H, (repeats, *H.shape)), np.ones((repeats, len(H)), bool))
 
-    fits = WarmFits.of(table, model, options)
+    fits = WarmFits.of(table, model, resample == "rows", options)
     if not fits.has_loss(float(model.fit.loss)):
         warnings.warn(
             "The model's loss on X is not the one that it was fitted to, so the intervals are not its own. "
@@ -76,24 +82,24 @@ def bootstrap(
             stacklevel=2,
         )
     if resample == "rows":
+        draw_weights = _row_weights(block, model, rng)
         weights = np.array([draw_weights() for _ in range(repeats)], fits.job.X.dtype)
-        jobs = map(fits.weighted, weights)
+        jobs: Iterator[Job] = map(fits.weighted, weights)
     else:
         redraw = resampling("counts", model.objective, key)
         assert redraw is not None
         jobs = (replace(fits.job, X=redraw(number, fits.job.X, None)[0]) for number in range(repeats))
     with tqdm(total=repeats, unit="fit", disable=hidden) as progress_bar:
-        Ws, Hs, cosines, steps = fits.run(jobs, progress_bar.update)
+        steps = fits.enough_steps(pilots := list(itertools.islice(jobs, PILOTS)))
+        done = fits.run(itertools.chain(pilots, jobs), steps, progress_bar.update)
+    Ws, Hs = fits.unweighted(done, weights) if resample == "rows" else done.W, done.H
+    # Only every other resample is corrected for the bias, since its estimate is rough. An interval then spans
+    # both centres, and the tail that it loses on one side it gains on the other.
+    Ws[::2], Hs[::2] = moved(Ws[::2], Hs[::2], H - bias_of_H(fits, steps, rng), fits.scales)
     if resample == "rows":
-        Ws = fits.unweighted(Ws / fits.row_scales(weights)[..., None], Hs)
-    # Every other resample is corrected for the bias, whose estimate is rough. An interval then spans both
-    # centres, and the tail that it loses on one side it gains on the other.
-    centre = np.median(Hs, axis=0)
-    Ws[::2], Hs[::2] = fits.moved(Ws[::2], Hs[::2], centre, H - fits.bias(steps, rng))
-    if resample == "rows":
-        roots = error_roots(fits.job.X, fits.job.objective.loss, *fits.pair)
-        Ws += np.einsum("nkl,rnl->rnk", roots.astype(Ws.dtype), rng.standard_normal(Ws.shape, Ws.dtype))
-    return Bootstrap(model, _allowed(Ws, W_SIDE, model), _allowed(Hs, H_SIDE, model), cosines)
+        roots = error_roots(fits.job.X, fits.job.objective.loss, *fits.pair).astype(Ws.dtype)
+        Ws += (roots @ rng.standard_normal((*W.shape, repeats), Ws.dtype)).transpose(2, 0, 1)
+    return Bootstrap(model, _allowed(Ws, W_SIDE, model), _allowed(Hs, H_SIDE, model), done.matched)
 
 
 def _own_samples(table: Table, model: Model) -> Table:
@@ -110,6 +116,8 @@ def _own_samples(table: Table, model: Model) -> Table:
 def _check_resample(resample: str, block: int | MatrixLike, table: Table, model: Model) -> None:
     if not isinstance(resample, str) or resample not in ("rows", "counts"):
         raise ValueError(f'resample must be "rows" or "counts", not {resample!r}.')
+    if block is not None and model.sparsity is not None:
+        raise ValueError("A refit treats each sample alone, so block has no meaning for it.")
     if resample == "rows":
         return
     if block is not None:
@@ -133,12 +141,16 @@ def _row_weights(block: int | MatrixLike, model: Model, rng: np.random.Generator
         groups = pd.factorize(np.asarray(block).ravel()[slice(None) if order is None else order])[0]
         if len(groups) != count or (groups < 0).any():
             raise ValueError(f"block must be a number of rows, or hold a label for each of {count} samples.")
-    if block is not None and groups.max() < 1:
-        raise ValueError(f"block puts all {count} samples together, which leaves nothing to resample.")
+    if (blocks := groups.max() + 1) < FEWEST_BLOCKS:
+        raise ValueError(
+            f"Resampling rows needs at least {FEWEST_BLOCKS} samples or blocks, but there are {blocks}."
+        )
 
     def draw() -> np.ndarray:
+        # With this shape, a weighted mean has the variance of Student's t, which matters for few blocks.
+        weights = np.maximum(rng.gamma(1 - 4 / blocks, size=blocks), LEAST_WEIGHT)[groups]
         # Blocks begin anywhere, so that no two neighbours are always apart.
-        weights = np.roll(rng.exponential(size=groups.max() + 1)[groups], rng.integers(length))
+        weights = np.roll(weights, rng.integers(length))
         return weights / weights.mean()
 
     return draw

@@ -175,7 +175,7 @@ class Measurements(Sample):
     @classmethod
     def of(cls, x: np.ndarray, H: np.ndarray, weights: np.ndarray) -> Self:
         # A rotation keeps every loss as it is, and leaves only one cell more than there are components.
-        rotated = np.linalg.qr((np.vstack([H, x]) * np.sqrt(weights)).T, "r").T
+        rotated = np.transpose(np.linalg.qr((np.vstack([H, x]) * np.sqrt(weights)).T, "r"))
         return cls(rotated[-1], rotated[:-1], len(x), (PRECISION**2 * (weights * x**2).mean(), np.inf))
 
     def loss(self, y: np.ndarray) -> float:
