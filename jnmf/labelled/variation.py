@@ -11,10 +11,16 @@ FEWEST_CELLS = 10
 CONSTANT = 1e-6
 
 
+def _like(X: HostMatrix, values: np.ndarray) -> HostMatrix:
+    if scipy.sparse.issparse(X):
+        return scipy.sparse.csr_array((values, X.indices, X.indptr), X.shape)
+    return values
+
+
 def _column_sums(X: HostMatrix, values: np.ndarray) -> np.ndarray:
     """In float64, of `values` that are laid out like those of `X`."""
     if scipy.sparse.issparse(X):
-        return np.bincount(X.indices, values, X.shape[1])
+        return np.ones(X.shape[0]) @ _like(X, values)
     return values.sum(axis=0, dtype=float)
 
 
@@ -50,9 +56,7 @@ def dispersions(X: HostMatrix) -> np.ndarray:
     """
     means, _, values = _means(X)
     values = values.astype(float)
-    filled = (
-        scipy.sparse.csr_array((values, X.indices, X.indptr), X.shape) if scipy.sparse.issparse(X) else values
-    )
+    filled = _like(X, values)
     depths = filled.sum(axis=1)
     if not (depths.any() and values.min(initial=0) >= 0):
         raise ValueError("variable_genes needs counts, but X has negative values or only zeros.")

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
 import scipy.sparse
 from jax import Array, lax
 from jaxtyping import PyTree
@@ -53,11 +52,19 @@ def suits_sketch(design: Design, objective: Objective, rank: int) -> bool:
     return not read_job(design.X, top, objective, fixed=np.empty((0, design.X.shape[1]))).problem().uneven
 
 
+def _orthonormal(columns: np.ndarray) -> np.ndarray:
+    """By their Gram matrix, since LAPACK's QR is many times slower on cores that are busy compiling."""
+    precise = columns.astype(float)
+    values, vectors = np.linalg.eigh(precise.T @ precise)
+    lengths = np.sqrt(np.where(values > 1e-12 * values[-1], values, np.inf))  # the rest is rounding
+    return (precise @ (vectors / lengths)).astype(columns.dtype)
+
+
 def sketch(X: HostMatrix, width: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """`A` and `B`, with `width` rows each, such that `X ≈ A.T @ B`. Those of `B` are orthonormal."""
     basis = rng.standard_normal((X.shape[1], width), X.dtype)
     for _ in range(POWER_ITERATIONS + 1):
-        basis = scipy.linalg.qr(X.T @ scipy.linalg.qr(X @ basis, mode="economic")[0], mode="economic")[0]
+        basis = _orthonormal(X.T @ _orthonormal(X @ basis))
     return (X @ basis).T, basis.T
 
 
