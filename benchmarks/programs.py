@@ -36,9 +36,9 @@ OURS = """
 import jnmf
 counts = jnmf.io.read("counts.h5ad")
 for rank in {ranks}:
-    model = jnmf.consensus(counts, rank, restarts={restarts}, variable_genes={genes}, unit_variance=True).model
-    model.top_features(100).to_csv(f"genes-{{rank}}.csv")
-    model.proportions().to_csv(f"ours-{{rank}}.csv")
+    agreed = jnmf.consensus(counts, rank, restarts={restarts}, variable_genes={genes}, unit_variance=True)
+    agreed.model.top_features(100).to_csv(f"genes-{{rank}}.csv")
+    agreed.model.proportions().to_csv(f"ours-{{rank}}.csv")
 """
 
 

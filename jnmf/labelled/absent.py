@@ -67,6 +67,6 @@ def without_absent(objective: Objective, table: Table, absent: np.ndarray) -> Ob
         # bound. As two equal groups of rows, its cells are missing just as NaN is, and take no room.
         rows = np.ones((1, table.X.shape[0]), np.float32) if weights.rows is None else weights.rows
         weights = weights.but(
-            rows=np.repeat(rows / 2, 2, axis=0), columns=np.repeat(weights.columns, 2, axis=0)
+            rows=np.repeat(rows / 2, 2, axis=0), columns=np.repeat(np.asarray(weights.columns), 2, axis=0)
         )
     return objective.without_penalties(on=["H"]).with_weights(weights)

@@ -100,7 +100,8 @@ def _read_mask(mask_var: MatrixLike, data: MatrixLike, table: Table) -> np.ndarr
         raise ValueError("mask_var chooses no gene.")
     if genes is None or table.features is None or genes.equals(table.features):
         return mask
-    return np.isin(np.arange(len(table.features)), places(table.features, genes[mask], "features"))
+    every, found = np.arange(len(table.features)), places(table.features, genes[mask], "features")
+    return np.isin(every, every if found is None else found)
 
 
 def prepare_input(

@@ -116,7 +116,7 @@ def select_rank(
 
 
 def stable_rank(ranks: list[int], errors: np.ndarray, stable: np.ndarray, supported: int) -> tuple[int, str]:
-    """The highest stable rank that predicts nearly as well as `ranks[supported]`, or else that one; and why."""
+    """The highest stable rank that predicts nearly as well as `ranks[supported]`, or that one; and why."""
     near = errors <= errors[supported] + PRICE_OF_STABILITY * abs(errors[supported])
     choices = np.flatnonzero((stable & near)[: supported + 1])
     best = ranks[supported]

@@ -111,7 +111,7 @@ def _same(H: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _job(design: Design, W: np.ndarray, H: np.ndarray, hold_H: bool = False) -> Job:
-    """From this start. Few fits are left, so compiling is most of their time, and low ranks share a program."""
+    """From this start. Compiling is most of the time of so few fits, so low ranks share a program."""
     spare = (0, max(SMALL_RANK - len(H), 0))
     fixed = np.pad(H if hold_H else np.full_like(H, np.nan), (spare, (0, 0)))
     init = np.pad(W, ((0, 0), spare)), np.pad(H, (spare, (0, 0)))
@@ -144,7 +144,7 @@ def _descents(design: Design, rank: int) -> Generator[tuple[np.ndarray, np.ndarr
         rng = np.random.default_rng([*seed, start + 1])
         W, H = (rng.random((rank, length), X.dtype) for length in X.shape)
         with jax.enable_x64(x64):  # it is set per thread
-            W, H = jax.device_get(_descent(A, B, (level * W, H)))
+            W, H = jax.device_get(_descent(A, B, (level * W, H)))  # type: ignore[arg-type]
         return size * W.T, H
 
     first = descent(0)  # alone, so that it is compiled once
