@@ -13,18 +13,18 @@ CHANNELS = pd.Index([f"{b}[{s}]{a}" for s, b, a in itertools.product(SUBSTITUTIO
 # What each base in a name stands for: the one (b)efore, the (o)ld one, the (n)ew one, or the one (a)fter.
 # In turn: A[C>T]G, ACG>T, CT A.G, C>T ACG, ACG C>T and ACG>ATG.
 LAYOUTS = ("bona", "boan", "onba", "onboa", "boaon", "boabna")
-COMPLEMENT = str.maketrans("ACGT", "TGCA")
+COMPLEMENT = dict(zip("ACGT", "TGCA", strict=True))
 
 
 def _channel(bases: str, layout: str) -> str | None:
-    if len(bases) != len(layout):
+    if len(bases) != len(layout) or not set(bases) <= set(COMPLEMENT):
         return None
     roles = dict(zip(layout, bases, strict=True))
     if "".join(roles[role] for role in layout) != bases:  # a base that is named twice must be the same
         return None
     before, old, new, after = (roles[role] for role in "bona")
     if old in "AG":  # the same mutation, read on the other strand
-        before, old, new, after = (after + old + new + before).translate(COMPLEMENT)
+        before, old, new, after = (COMPLEMENT[base] for base in (after, old, new, before))
     return f"{before}[{old}>{new}]{after}"
 
 
