@@ -6,6 +6,7 @@ theme:
 nav:
   - index.md
   - objectives.md
+  - constraints.md
   - custom.md
   - extending.md
   - weights.md

@@ -6,7 +6,17 @@ import importlib
 from .cases import FOLDER
 
 SUITES = ["race", "counts", "cold", "shapes", "gradients", "edges", "scale", "gpu"]
-REAL_DATA_SUITES = ["text", "models", "sweeps", "quality", "settled", "missing", "stream", "width"]
+REAL_DATA_SUITES = [
+    "text",
+    "constraints",
+    "models",
+    "sweeps",
+    "quality",
+    "settled",
+    "missing",
+    "stream",
+    "width",
+]
 REAL_DATA_SUITES += ["signatures", "programs"]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -6,6 +6,8 @@ curvature `c` of the loss. `V` is the same sum with each cell's dispersion in it
 factor for its row times one for its column.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -27,18 +29,25 @@ def _curvature(loss: LossTerm, y: Array) -> Array:
     return jnp.where((y > 0) | (not loss.barrier), finite(loss.second_derivative(y, y)), 0)
 
 
+def _every_cell(loss: LossTerm, fn: Callable[[Array, Array], Array], onto: Array, times: int) -> Sum:
+    """For an `fn` in the units of the loss's derivative of that order."""
+    return Sum(fn, onto, None, loss.sum_of(fn, onto, times).homogeneity)
+
+
 @program
 def _curvature_sums(X: Stored, loss: LossTerm, W: Array, H: Array, onto: Array, by_column: bool) -> Array:
     W = W + RAISED * W.mean(axis=1, keepdims=True)
     matrix, pair = (loss.data(X).T, (H, W.T)) if by_column else (loss.data(X), (W.T, H))
-    return matrix.reduce(*pair, Sum(lambda x, y: _curvature(loss, y), onto))[0]
+    return matrix.reduce(*pair, _every_cell(loss, lambda x, y: _curvature(loss, y), onto, 2))[0]
 
 
 @program
 def _pearson(X: Stored, loss: LossTerm, W: Array, H: Array, onto: Array, by_column: bool) -> Array:
     """For each row or column, its squared residuals over their variance, and its cells that can vary."""
     matrix, pair = (loss.data(X).T, (H, W.T)) if by_column else (loss.data(X), (W.T, H))
-    squares = Sum(lambda x, y: finite(divide(loss.derivative(x, y) ** 2, _curvature(loss, y))), onto)
+    squares = _every_cell(
+        loss, lambda x, y: finite(divide(loss.derivative(x, y) ** 2, _curvature(loss, y))), onto, 0
+    )
     cells = Sum(lambda x, y: indicator(_curvature(loss, y)))
     return jnp.stack([matrix.reduce(*pair, squares)[0][0], matrix.observed().reduce(*pair, cells)[0]])
 

@@ -16,7 +16,7 @@ from ..data import index_of, require_memory
 from ..fit import Job
 from ..inputs import KeyLike, MatrixLike, Table, places, read_key, taken, whole_number
 from ..labelled import Model, host_matrix, shares
-from ..objectives import H_SIDE, W_SIDE, KullbackLeibler
+from ..objectives import H_SIDE, W_SIDE, KullbackLeibler, Shapes, nearest_allowed
 from ..subsets import resample_subsets
 from ..workflows import resampling
 from .bias import bias_of_H, moved
@@ -57,6 +57,10 @@ def bootstrap(
     """
     if not isinstance(model, Model):
         raise ValueError(f"model must be a jnmf.Model, as Model.from_data and refit give, not {model!r}.")
+    if model.batch is not None:
+        raise ValueError(
+            "bootstrap cannot take a model with batches, as it does not learn their factors again."
+        )
     repeats, key = whole_number(repeats, "repeats", 2), read_key(key)
     table = _own_samples(model.prepared(X), model)
     _check_resample(resample, block, table, model)
@@ -157,9 +161,12 @@ def _row_weights(block: int | MatrixLike, model: Model, rng: np.random.Generator
 
 
 def _allowed(factors: np.ndarray, side: int, model: Model) -> np.ndarray:
-    """Resamples that have been moved: non-negative again, on any simplex, and with their fixed entries."""
+    """Resamples that have been moved: within their constraints again, and with their fixed entries."""
     factors = np.maximum(factors, 0)
     if side in model.objective.simplex_sides:
         factors = np.array([shares(F) for F in factors], factors.dtype)
+    shapes = Shapes(len(model.fit.W), model.fit.H.shape[1], len(model.fit.H), factors.dtype)
+    if model.objective.constraints:
+        factors = np.array([nearest_allowed(model.objective, side, F, shapes) for F in factors])
     known = None if model.fixed is None else model.fixed[side]
     return factors if known is None else np.where(np.isnan(known), factors, known.astype(factors.dtype))

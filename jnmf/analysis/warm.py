@@ -13,7 +13,7 @@ from ..data import SparseMatrix, Weights, as_stored, fits_per_device, memory_lim
 from ..fit import Fit, Job, objective_for, read_job, run, transform
 from ..inputs import MatrixLike, Table, listed
 from ..labelled import Model
-from ..objectives import FROBENIUS, W_SIDE, KullbackLeibler
+from ..objectives import FROBENIUS, W_SIDE, KullbackLeibler, restrictions
 from ..programs import fetch, large_program
 from ..workflows import MEMORY_SHARE, Options, batch_size, failed, feature_scales, run_jobs
 from .references import cosines
@@ -65,6 +65,7 @@ class WarmFits:
         if unknown := sorted(set(options) - set(OPTIONS)):
             raise TypeError(f"There is no argument {unknown[0]!r} here. Each fit takes {listed(OPTIONS)}.")
         X, objective = as_stored(table.X), objective_for(table, model.objective, nan_is_missing=True)
+        objective = objective.given(model.fit.dispersion)
         W, H = (np.asarray(F, X.dtype) for F in (model.fit.W, model.fit.H))
         # Without padding, a resample's data and weights can take the place of the model's.
         job = read_job(
@@ -105,7 +106,8 @@ class WarmFits:
 
     @property
     def _penalises_W(self) -> bool:
-        return any(W_SIDE in term.sides for term in self.job.objective.penalties)
+        objective = self.job.objective
+        return any(W_SIDE in t.sides for t in objective.penalties) or bool(restrictions(objective, W_SIDE))
 
     def weighted(self, weights: np.ndarray) -> Job:
         """With these weights on its rows."""

@@ -99,13 +99,27 @@ INTERVALS = (
 )
 
 
+TERMS = (
+    "bounds:LOW,HIGH, increasing, decreasing, unimodal, simplex, top-k:K, total-variation:S[,HEIGHT,WIDTH], "
+    "group-lasso:S, l1:S, l2:S, log-sparsity:S, overlap:S or kl-sparsity:S[,TARGET]"
+)
+
+
 def model_options(strength: Numbers | type[float], restarts: int) -> tuple[Option, ...]:
     return (
         Option(
             ["--loss"],
             default="frobenius",
             show_default=True,
-            help="frobenius, kl, itakura-saito, huber:DELTA or beta:BETA.",
+            help="frobenius, kl, negative-binomial[:DISPERSION], itakura-saito, huber:DELTA, beta:BETA, or "
+            "with --uncertainty, robust[:LIMIT].",
+        ),
+        Option(["--on-w"], metavar="TERM", multiple=True, help=f"A constraint or penalty on W: {TERMS}."),
+        Option(
+            ["--on-h"],
+            metavar="TERM",
+            multiple=True,
+            help="The same on H, or min-volume[:S]. Repeat both for more.",
         ),
         Option(["--alpha"], type=strength, help="α: pushes the components apart."),
         Option(["--beta"], type=strength, help="β: makes the coefficients sparse."),
@@ -138,6 +152,11 @@ REFIT = (
         ["--loss"], type=Choice(["kl", "frobenius"]), help="[default: kl, but frobenius with --uncertainty]"
     ),
     Option(["--sparsity"], type=float, help="By how much a component must improve a sample's fit to stay."),
+)
+BATCH = Option(
+    ["--batch"],
+    metavar="NAME",
+    help="The column of labels, or of an h5ad file's obs, that names the batches.",
 )
 RANK = Option(["--rank"], required=True, type=IntRange(1), help="The number of components.")
 RANKS = Option(["--ranks"], required=True, type=Numbers(whole=True), help="Such as 2-10 or 2,4,8.")
@@ -183,8 +202,11 @@ def run(command: str, **arguments: object) -> None:
 
 
 COMMANDS = {
-    "fit": ("Factorize FILE.", [RANK, *DATA, *model_options(float, 1), STREAM, BLOCK_ROWS, CHECKPOINT]),
-    "transform": ("Find the coefficients of new samples.", [MODEL, *DATA, MAX_ABSENT]),
+    "fit": (
+        "Factorize FILE.",
+        [RANK, *DATA, *model_options(float, 1), BATCH, STREAM, BLOCK_ROWS, CHECKPOINT],
+    ),
+    "transform": ("Find the coefficients of new samples.", [MODEL, *DATA, MAX_ABSENT, BATCH]),
     "refit": ("Explain each sample by a few known components.", [*REFIT, *DATA, *INTERVALS, SEED]),
     "sweep": (
         "Try ranks and strengths, and keep the best.",

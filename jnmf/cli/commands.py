@@ -9,7 +9,17 @@ from ..cache import cache_compilations
 from ..inputs import EntryError, HostMatrix, Table
 from ..labelled import Model
 from .answers import add_q, add_samples
-from .inputs import Arguments, about, check_options, in_terms_of, read_data, read_model, read_weights, say
+from .inputs import (
+    Arguments,
+    about,
+    check_options,
+    in_terms_of,
+    read_batches,
+    read_data,
+    read_model,
+    read_weights,
+    say,
+)
 from .objective import for_new_samples
 from .outputs import Results, check_folder
 from .tasks import Task
@@ -25,9 +35,12 @@ def _transform(
         data = model.preparation.selected(data, model.features)
     absent = arguments.given("max_absent")
     options = {"same_rows": True, "allow_negative": arguments.allow_negative}
-    W = model.transform(data, for_new_samples(model, weights), **absent, **options)
+    if model.batch is not None and (arguments.batch or model.batch.name) is None:
+        raise ValueError("The model was fitted with batches. Name the column of these samples' with --batch.")
+    batch = read_batches(arguments, data, arguments.batch or getattr(model.batch, "name", None))
+    W = model.transform(data, for_new_samples(model, weights), batch=batch, **absent, **options)
     add_samples(results, model, W)
-    if arguments.uncertainty:
+    if arguments.uncertainty and model.batch is None:  # a new batch's factors are not kept
         table, aligned = (model.prepared(given, **absent) for given in (data, data._replace(X=weights)))
         add_q(results, table, W @ model.H, aligned.X, W.size)
 

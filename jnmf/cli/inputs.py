@@ -1,20 +1,21 @@
 """From the command's arguments to the data, the weights and the model that they name."""
 
+import contextlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import click
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 import jnmf
 
-from ..inputs import EntryError, HostMatrix, NameMatchError, Table
-from ..labelled import Model
+from ..inputs import EntryError, HostMatrix, NameMatchError, Table, listed
+from ..labelled import Model, batch_columns, read_batch
 
 # The weights need not have what these options leave out of the data.
 SELECTING = ("drop", "skip", "genome", "feature_types", "prefix")
@@ -30,6 +31,8 @@ class Arguments(SimpleNamespace):
     reference: Path | None = None
     ranks: Sequence[int] = ()
     only: tuple[str, ...] = ()
+    on_w = on_h = only
+    batch: str | None = None
     alpha = beta = lam = variable_genes = bootstrap = resample = block = level = None
 
     def named(self, *names: str) -> dict[str, Any]:
@@ -92,12 +95,23 @@ def check_options(command: str, arguments: Arguments) -> None:
                 raise ValueError(f"--{name.replace('_', '-')} {reason}.")
 
     if arguments.stream:
-        whole = ["weights", "uncertainty", "lam", "variable_genes", "unit_variance", "fixed", "bootstrap"]
+        whole = [
+            "weights",
+            "uncertainty",
+            "lam",
+            "variable_genes",
+            "unit_variance",
+            "fixed",
+            "bootstrap",
+            "batch",
+        ]
         refuse(whole + ["restarts"] * (arguments.restarts > 1), "cannot be used with --stream")
     elif command == "fit":
         refuse(["block_rows", "checkpoint"], "needs --stream")
     if arguments.uncertainty:
         refuse(["weights", "unit_variance"], "cannot be used with --uncertainty, which sets the weights")
+    if arguments.batch is not None:
+        refuse(["bootstrap"], "cannot be used with --batch")
     if arguments.bootstrap is None:
         refuse(["block", "level"] + ["resample"] * (command != "consensus"), "needs --bootstrap")
     if arguments.resample == "counts":
@@ -119,11 +133,30 @@ def read_weights(arguments: Arguments, table: Table) -> HostMatrix | None:
     return given if scipy.sparse.issparse(given) else np.where(np.isnan(given), 0, given)
 
 
+def read_batches(arguments: Arguments, table: Table, name: str | None) -> pd.Index | None:
+    """Each sample's label in the column of that `name`."""
+    if name is None:
+        return None
+    if arguments.file.suffix.lower() == ".h5ad":
+        import anndata  # the file has been read with it
+
+        with contextlib.closing((cells := anndata.read_h5ad(arguments.file, backed="r")).file):
+            data = cells.var if arguments.transpose else cells.obs
+    else:
+        data = batch_columns(table, table)
+    if name not in data:
+        choices = f" The choices are: {listed(data.columns)}." if data.shape[1] else ""
+        raise ValueError(
+            f"{arguments.file.name} has no column of labels {name!r}.{choices} --labels can name one."
+        )
+    return read_batch(data[name], table, table)
+
+
 def read_model(path: Path) -> Model:
     return jnmf.load(path / "model.jnmf" if path.is_dir() else path)
 
 
-@contextmanager
+@contextlib.contextmanager
 def about(path: Path) -> Iterator[None]:
     """Names that cannot be matched get the file's name, and the option that allows more to be absent."""
     try:

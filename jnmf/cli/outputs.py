@@ -32,6 +32,7 @@ NAMES = (
     "profile_intervals.csv",
     "quality.csv",
     "Q.csv",
+    "batch_factors.csv",
     "model.jnmf",
     "report.html",
     "sweep.csv",

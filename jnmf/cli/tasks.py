@@ -10,11 +10,11 @@ import jnmf
 
 from ..fit import Fit, objective_for
 from ..inputs import HostMatrix, Table, listed, taken
-from ..labelled import Model, prepare_input
+from ..labelled import Model, numbered, prepare_input
 from ..objectives import FROBENIUS, Objective
-from ..workflows import fit_once
+from ..workflows import fit_once, fit_with_batches
 from .answers import Answer, add_q
-from .inputs import Arguments, say
+from .inputs import Arguments, read_batches, say
 from .known import fixed_components, names_with, reference_components
 from .objective import objective_builder
 from .outputs import Results
@@ -72,6 +72,14 @@ class Task:
 
     def fit(self) -> Model:
         arguments, objective, rank = self.arguments, self.build(**self.strengths), self.arguments.rank
+        if (batch := read_batches(arguments, self.data, arguments.batch)) is not None:
+            codes = numbered(batch, batch[:0])
+            fit, factors = fit_with_batches(
+                self.table, rank, objective, codes, progress=None, **self.options()
+            )
+            model = replace(self.model_of(fit), batch=batch, batch_factors=factors)
+            self.results.tables["batch_factors.csv"] = model.batch_factors
+            return model
         if not arguments.stream:
             return self.model_of(fit_once(self.table, rank, objective, progress=None, **self.options()))
         options = arguments.named("block_rows", "tol", "allow_negative", "checkpoint")
@@ -143,16 +151,25 @@ class Task:
         else:
             facts |= self.strengths | {"status": fit.status.name, "steps": int(fit.steps)}
             facts["objective"] = float(fit.value)
+        facts |= {
+            f"on {on}": ", ".join(terms)
+            for on, terms in [("W", arguments.on_w), ("H", arguments.on_h)]
+            if terms
+        }
+        if fit.dispersion is not None:
+            facts["dispersion"] = float(fit.dispersion)
+            say(f"The estimated dispersion is {fit.dispersion:.3g}.")
         results.add("Fit", pd.DataFrame([facts | {"loss": float(fit.loss)}]), first=True)
         table, weights = None if arguments.stream else model.prepared(self.data), None
         if table is not None and arguments.uncertainty:
             known = 0 if self.fixed is None else self.fixed.count().sum()
             learnt = np.count_nonzero(fit.W) if refitted else fit.W.size + fit.H.size - known
+            learnt += 0 if model.batch_factors is None else model.batch_factors[1:].size
             weights = model.prepared(self.data._replace(X=self.weights)).X
-            add_q(results, table, model.W @ model.H, weights, int(learnt))
+            add_q(results, table, model.prediction(), weights, int(learnt))
         answer.add_tables(results)
         answer.add_sections(results)
-        if table is not None:
+        if table is not None and model.batch is None:  # the picture knows only of W and H
             results.add("Residual", jnmf.plot.error_map(table, fit, weights=weights))
         if command not in ("refit", "consensus"):  # those have no one run to show
             results.add("Convergence", jnmf.plot.convergence(fit))

@@ -21,7 +21,7 @@ from ..files import replacing
 from ..fit import CHECKS, Fit, Status
 from ..inputs import PathLike, listed
 from ..labelled import Model
-from ..objectives import BUILDERS, LossTerm, Objective, Term, as_objective, recipe
+from ..objectives import BUILDERS, Function, LossTerm, Objective, Term, as_objective, recipe
 from .arrays import check_archive
 from .errors import ReadError, decoding, naming
 from .saved_labels import restore_labels, store_labels
@@ -74,8 +74,12 @@ def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None 
             shared = type(term) in BUILDERS and term.name in (earlier.get("function") for earlier in terms)
             entry["function"] = f"{term.name} {len(terms)}" if shared else term.name
             entry["kind"] = "loss" if isinstance(term, LossTerm) else "penalty"
-        if term.holds_function and type(term) in BUILDERS:
-            del arguments["fn"]
+        if type(term) in BUILDERS:
+            if "step_fn" in arguments:
+                step = arguments["step_fn"].name
+                taken = step in (name for e in [*terms, entry] for name in (e.get("function"), e.get("step")))
+                entry["step"] = f"{step} step {len(terms)}" if taken else step
+            arguments = {name: value for name, value in arguments.items() if not isinstance(value, Function)}
         entry |= {name: arguments.pop(name) for name in ("on", "missing") if name in arguments}
         terms.append(entry | {"arguments": {name: store(value) for name, value in arguments.items()}})
     fit = model.fit
@@ -90,6 +94,7 @@ def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None 
     }
     arrays |= {name: getattr(fit, name) for name in ("W", "H", "value", "loss", "kkt", "steps")}
     arrays |= {"history_steps": fit.history.steps, "history_values": fit.history.values}
+    arrays |= {} if fit.dispersion is None else {"dispersion": fit.dispersion}
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
     # The level of `np.savez_compressed` takes nearly twice as long, to make factors 2% smaller.
     with replacing(Path(path)) as file, ZipFile(file, "w", ZIP_DEFLATED, compresslevel=1) as archive:
@@ -145,13 +150,17 @@ def _model(header: Json, arrays: Json, functions: Json) -> Model:
             continue
         if "function" in entry:  # without its class, a term is kept as a function that asks for it
             arguments = {name: arguments[name] for name in ARGUMENTS_OF_BASES & set(arguments)}
-            arguments["fn"] = given or _absent(entry["function"])
+            arguments["project" if entry["term"] == "constraint" else "fn"] = given or _absent(
+                entry["function"]
+            )
+        if "step" in entry:
+            arguments["step_fn"] = functions.get(entry["step"]) or _absent(entry["step"])
         terms += BY_NAME[entry["kind"] if entry["term"] == "class" else entry["term"]](**arguments).terms
     steps, values = arrays["history_steps"], arrays["history_values"]
     history = values[np.minimum(np.searchsorted(steps, CHECKS), len(steps) - 1)]
     numbers = {name: arrays[name] for name in ("W", "H", "value", "loss", "kkt", "steps")}
     numbers |= {"_status": np.array(Status[header["status"]], np.int32), "_history": history}
-    fit = Fit(**numbers, state=None)
+    fit = Fit(**numbers, state=None, dispersion=arrays.get("dispersion"))
     return Model(
         fit,
         Objective(tuple(terms)),

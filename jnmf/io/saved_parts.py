@@ -60,6 +60,8 @@ PARTS = {
     "preparation": record(Preparation),
     "fixed": ARRAYS,
     "sparsity": NUMBER,
+    "batch": LABELS,
+    "batch_factors": ARRAYS,  # its labels are the batches and the features
 }
 
 

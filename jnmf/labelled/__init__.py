@@ -2,6 +2,7 @@
 
 from .absent import MAX_ABSENT
 from .annotated import factorize_anndata
+from .batches import batch_columns, numbered, read_batch
 from .distinctive import shares
 from .model import Model
 from .preparation import Preparation, Prepared, host_matrix, prepare_input

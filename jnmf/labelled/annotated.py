@@ -29,7 +29,7 @@ def factorize_anndata(
         mask_var: The genes to use: a boolean array or a column of `var`, such as
             `"highly_variable"`. The others get zero in `varm`.
         key_added: Replaces `nmf` in those names.
-        options: As for `Model.from_data`.
+        options: As for `Model.from_data`, such as `batch="donor"` for a column of `obs`.
     """
     model = Model.from_data(adata, rank, objective, layer=layer, mask_var=mask_var, **options)
     fit, chosen = model.fit, model.preparation.chosen

@@ -1,7 +1,7 @@
 """A fit with its labels, in the units of its data."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -21,8 +21,9 @@ from ..inputs import (
     listed,
 )
 from ..objectives import FROBENIUS, Objective, Term, as_objective
-from ..workflows import fit_once, transform_once
+from ..workflows import fit_once, fit_with_batches, transform_once
 from .absent import MAX_ABSENT, absent_features, describe, with_columns, without_absent
+from .batches import batch_columns, numbered, read_batch
 from .distinctive import shares, top_features
 from .preparation import Preparation, Prepared, prepare_input
 
@@ -60,6 +61,8 @@ class Model:
         fixed: What was held fixed in the fit, if anything: a pair shaped like `W` and `H`, with NaN in the
             entries that were learnt. Either may be `None`.
         sparsity: That of the `refit` that made it, which `transform` then applies to new samples.
+        batch: The batch of each sample, if it was fitted with `batch=`.
+        batch_factors: For each batch and feature, the factor by which `W @ H` is multiplied in that batch.
     """
 
     fit: Fit
@@ -72,6 +75,8 @@ class Model:
     preparation: Preparation = Preparation()  # noqa: RUF009 (it is immutable)
     fixed: tuple[np.ndarray | None, np.ndarray | None] | None = field(default=None, compare=False)
     sparsity: float | None = None
+    batch: pd.Index | None = field(default=None, compare=False)
+    batch_factors: pd.DataFrame | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         if np.ndim(self.fit.W) != 2:
@@ -92,6 +97,13 @@ class Model:
             )
         if self.quality is not None and len(self.quality) != samples:
             raise ValueError(f"The fit has {samples} samples, but quality has {len(self.quality)} rows.")
+        if (self.batch is None) != (self.batch_factors is None):
+            raise ValueError("A model has both batch and batch_factors, or neither.")
+        if self.batch is not None:
+            batches = self.batch[~self.batch.astype(str).duplicated()]
+            object.__setattr__(
+                self, "batch_factors", pd.DataFrame(np.asarray(self.batch_factors), batches, self.features)
+            )
         self.preparation.check(features)
         object.__setattr__(self, "fixed", _whole_factors(self.fixed, rank))
         names = Names(self.samples, self.features)
@@ -108,6 +120,7 @@ class Model:
         mask_var: MatrixLike = None,
         variable_genes: int | None = None,
         unit_variance: bool = False,
+        batch: MatrixLike = None,
         **options: Any,
     ) -> Self:
         """Factorize a table, an AnnData, a result of `jnmf.io.read`, or a bare matrix. NaN is missing.
@@ -117,17 +130,26 @@ class Model:
             mask_var: The features to use: a boolean array, or a column of an AnnData's `var`.
             variable_genes: Of those, keep this many: the ones whose counts vary most beyond Poisson noise.
             unit_variance: Divide each feature by its standard deviation.
+            batch: A label for each sample, or the name of a column of them: of an AnnData's `obs`, or of a
+                table's index. The batches share the components, and each gets a factor for each feature.
             options: Those of `factorize`, and `restarts` and `progress` as in `sweep`.
         """
         prepared = prepare_input(data, objective, layer, mask_var, variable_genes, unit_variance)
-        return cls.from_prepared(prepared, rank, **options)
+        labels = None if batch is None else read_batch(batch, data, prepared.table)
+        return cls.from_prepared(prepared, rank, labels, **options)
 
     @classmethod
-    def from_prepared(cls, prepared: Prepared, rank: int, **options: Any) -> Self:
-        fit = fit_once(prepared.table, rank, prepared.objective, **options)
+    def from_prepared(
+        cls, prepared: Prepared, rank: int, batch: pd.Index | None = None, **options: Any
+    ) -> Self:
+        table, objective, factors = prepared.table, prepared.objective, None
+        if batch is None:
+            fit = fit_once(table, rank, objective, **options)
+        else:
+            fit, factors = fit_with_batches(table, rank, objective, numbered(batch, batch[:0]), **options)
         if not fit.converged and options.get("tol") != 0:
             warnings.warn(f"The fit ended as {fit.status.name}.", RuntimeWarning, stacklevel=3)
-        return cls.of(fit, prepared, options.get("fixed"))
+        return replace(cls.of(fit, prepared, options.get("fixed")), batch=batch, batch_factors=factors)
 
     @classmethod
     def of(cls, fit: Fit, prepared: Prepared, fixed: MatrixLike = None) -> Self:
@@ -156,7 +178,8 @@ class Model:
     def amounts(self, W: pd.DataFrame | None = None) -> pd.DataFrame:
         """How much of each sample's total each component accounts for, in the units of the data.
 
-        `amounts() @ profiles()` is the model's prediction. For new samples, pass the result of `transform`.
+        `amounts() @ profiles()` predicts the data, without any batch effect. For new samples, pass the result
+        of `transform`.
         """
         table = Table.of(self.W if W is None else W)
         coefficients = np.asarray(table.in_order(Names(None, self.components), "W"), float)
@@ -218,6 +241,7 @@ class Model:
         *,
         layer: str | None = None,
         max_absent: float = MAX_ABSENT,
+        batch: MatrixLike = None,
         **options: Any,
     ) -> pd.DataFrame:
         """Coefficients for new samples, which are prepared as the model's own were.
@@ -228,11 +252,14 @@ class Model:
             layer: Of an AnnData it takes the model's own layer, unless this names another, or `"X"`.
             max_absent: Features that `data` lacks count as missing, with an `AbsentFeaturesWarning`. If
                 they are more than this share of the model's, that is a `NameMatchError`.
+            batch: For a model with batches: those of the new samples, as for `from_data`. The default is the
+                column that the model was fitted with. A batch that it does not know gets factors of its own.
             options: Those of `jnmf.transform`.
         """
         table, given, absent = self._prepared(data, layer, max_absent, 0)
         objective = as_objective(self.objective if objective is None else objective).named(given)
-        objective = _with_spelling(objective, self.features)
+        objective = _with_spelling(objective, self.features).given(self.fit.dispersion)
+        options |= self._batches_of(batch, data, table)
         if absent is not None:
             warnings.warn(AbsentFeaturesWarning(self.H.columns[absent], table.notes[-1]), stacklevel=2)
             # Otherwise the objective is refused below, for holding weights of other rows.
@@ -244,6 +271,29 @@ class Model:
         else:
             W = subsets.fit_subsets(table, np.asarray(self.fit.H), objective, self.sparsity, **options).W
         return pd.DataFrame(W, table.samples, self.components)
+
+    def _batches_of(self, batch: MatrixLike, data: MatrixLike, table: Table) -> dict[str, Any]:
+        if self.batch is None or self.batch_factors is None:
+            if batch is not None:
+                raise ValueError("This model was fitted without batches, so transform takes no batch.")
+            return {}
+        if batch is None and not (
+            isinstance(self.batch.name, str) and self.batch.name in batch_columns(data, table)
+        ):
+            raise ValueError(
+                f"This model was fitted with the batches {listed(self.batch_factors.index)}. Pass batch= "
+                "with those of the new samples, which may be others."
+            )
+        labels = read_batch(self.batch.name if batch is None else batch, data, table)
+        return {
+            "batches": (self.fit, numbered(labels, self.batch_factors.index), self.batch_factors.to_numpy())
+        }
+
+    def prediction(self) -> pd.DataFrame:
+        """Its prediction for its own samples, as they were prepared: `W @ H`, times any batch factors."""
+        if self.batch is None or self.batch_factors is None:
+            return self.W @ self.H
+        return self.W @ self.H * self.batch_factors.to_numpy()[numbered(self.batch, self.batch_factors.index)]
 
     def __repr__(self) -> str:
         return f"Model({self.fit!r}, {' + '.join(term.name for term in self.objective.terms)})"

@@ -84,7 +84,8 @@ class QuadraticModel:
             row, own = feasible.component(k).project_from(own, target[None], metric, least)
             return row[0], jax.tree.map(lambda a, b: place(a, b[0], k), memory, own)
 
-        order = order_of(len(self.F), turn)[: len(self.F) * (SWEEPS if feasible.proximal is None else 1)]
+        sweeps = SWEEPS if feasible.proximal is None else 1  # a proximal step costs more than a sweep gains
+        order = order_of(len(self.F), turn)[: len(self.F) * sweeps]
         offset = self.F + (self.pull(self.F) - self.gradient) / self.diagonal
         return descend(self.F, order, self.couplings, offset, 1 / self.diagonal, allowed, of_step)
 

@@ -6,7 +6,7 @@ from .error_graph import error_graph_nmf
 from .incremental import Learnt, learn
 from .members import Options
 from .ranks import MIN_STABILITY, RankSelection, select_rank
-from .single import fit_once, transform_once
+from .single import fit_once, fit_with_batches, transform_once
 from .stability import Consensus, consensus, feature_scales, resampling
 from .streaming import factorize_stream
 from .sweeps import MEMORY_SHARE, Sweep, failed, sweep

@@ -89,7 +89,7 @@ def fit_with_batches(
     batches = Batches.of(table, objective, codes, codes.max() + 1, options.get("allow_negative", False))
     name_unobserved(batches.X, objective.loss.weights, batches.X.shape, table.names)
     others = range(1, whole_number(restarts, "restarts", 1))
-    starts = [
+    starts: list[dict[str, Any]] = [
         {"key": key},
         *({"init": "random", "key": jax.random.fold_in(read_key(key), i)} for i in others),
     ]

@@ -79,7 +79,7 @@ def _sweep(F: Factor, G: Factor, own: Array, other: Array) -> Factor:
     offset = dot("kr,rn->kn", inverse * dot("km,rm->kr", G, other), own)
     couplings = [Coupling(gram * (1 - jnp.eye(len(F), dtype=F.dtype)))]
     descend = descent_for(bind(own.T), F, couplings)
-    return jnp.maximum(descend(F, jnp.arange(len(F)), couplings, offset, inverse), FLOOR)
+    return jnp.maximum(descend(F, jnp.arange(len(F)), couplings, offset, inverse)[0], FLOOR)
 
 
 @program

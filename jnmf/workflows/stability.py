@@ -21,7 +21,7 @@ from ..data import (
 )
 from ..fit import Fit, objective_for, read_job, run
 from ..inputs import KeyLike, MatrixLike, PathLike, whole_number
-from ..objectives import FROBENIUS, KullbackLeibler, Objective, Problem, Shapes, Term
+from ..objectives import FROBENIUS, H_SIDE, KullbackLeibler, Objective, Problem, Shapes, Term, nearest_allowed
 from ..programs import program
 from .members import OfObjectives, Options, Vary, objectives_by_rank
 from .sketches import OfSketch, fit_to_components, suits_sketch
@@ -196,6 +196,7 @@ def consensus(
     def fitted(kept: np.ndarray) -> Fit:
         """`W` on all the data, for the medians of these runs."""
         H = _medians(runs, aligned, kept, scales, objective)
+        H = nearest_allowed(objective, H_SIDE, H, Shapes.read(design.X, rank))
         W = runs[central].W[:, aligned.order[central]]
         if sketched:
             return fit_to_components(design, W, H)
