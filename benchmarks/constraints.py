@@ -64,7 +64,7 @@ def by_pymcr(X, H, on_W=(), on_H=()):
     from pymcr import constraints
     from pymcr.mcr import McrAR
 
-    logging.getLogger("pymcr").setLevel(logging.ERROR)
+    logging.disable(logging.INFO)  # it prints why it stops
 
     def chosen(terms):
         return [

@@ -48,7 +48,7 @@ def say(text: str) -> None:
     click.echo(re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text), err=True)
 
 
-def _read(path: Path, arguments: Arguments) -> Table:
+def _read(path: Path, arguments: Arguments, join_labels: bool = True) -> Table:
     labels, skip, lines = arguments.labels, arguments.skip, arguments.skip_line
     options = arguments.named("header", "drop", "decimal", "encoding", "sheet", "layer", "stream")
     options |= arguments.named("genome", "gex_only", "feature_types", "var_names", "make_unique", "prefix")
@@ -56,7 +56,7 @@ def _read(path: Path, arguments: Arguments) -> Table:
     options["skip"] = [*range(1, skip + 1), *lines] if lines else skip
     while True:
         try:
-            table = jnmf.io.read(path, **options)
+            table = jnmf.io.read(path, join_labels=join_labels, **options)
             break
         except jnmf.io.ChoiceError as error:
             if path == arguments.file or error.option not in SELECTING:
@@ -143,13 +143,15 @@ def read_batches(arguments: Arguments, table: Table, name: str | None) -> pd.Ind
         with contextlib.closing((cells := anndata.read_h5ad(arguments.file, backed="r")).file):
             data = cells.var if arguments.transpose else cells.obs
     else:
-        data = batch_columns(table, table)
+        apart = _read(arguments.file, arguments, join_labels=False)
+        data = batch_columns(apart, apart)
     if name not in data:
         choices = f" The choices are: {listed(data.columns)}." if data.shape[1] else ""
         raise ValueError(
             f"{arguments.file.name} has no column of labels {name!r}.{choices} --labels can name one."
         )
-    return read_batch(data[name], table, table)
+    labels = pd.Index(data[name])  # by position, and with its name
+    return read_batch(labels.where(labels.astype(str) != ""), table, table)
 
 
 def read_model(path: Path) -> Model:

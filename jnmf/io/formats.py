@@ -25,6 +25,7 @@ def read(
     *,
     header: bool | None = None,
     labels: int | str | Sequence[str] | None = None,
+    join_labels: bool = True,
     drop: str | Sequence[str] = (),
     skip: int | Sequence[int] = 0,
     decimal: str | None = None,
@@ -47,6 +48,7 @@ def read(
     Args:
         header: Whether a table's first row names the columns.
         labels: The columns that name its rows: how many of the first, or their names.
+        join_labels: Join several of those into one name. Otherwise they are the levels of a `MultiIndex`.
         drop: The names of columns to leave out. One with no heading is named like `"column 3"`.
         skip: The lines to leave out: how many of the first, or their numbers, from 1.
         decimal: Its decimal mark, `"."` or `","`.
@@ -81,7 +83,7 @@ def read(
         choices = tenx.Choices(genome, gex_only, _names(feature_types), var_names, make_unique, prefix)
 
         if kind in (*TEXT, ".xlsx"):
-            layout = Layout(header, _labels(labels), _names(drop), decimal)
+            layout = Layout(header, _labels(labels), _names(drop), decimal, join_labels)
             table = _table(path, layout, _skipped(skip), encoding, sheet)
         elif kind == "folder":
             table = tenx.read_folder(path, choices)

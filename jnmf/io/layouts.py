@@ -19,6 +19,7 @@ class Layout:
     labels: int | tuple[str, ...] | None = None
     drop: tuple[str, ...] = ()
     decimal: str | None = None
+    join_labels: bool = True
     # Only a format says these.
     format: str | None = None
     annotations: range = range(0)  # the columns that hold neither the label nor data

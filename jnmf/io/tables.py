@@ -58,6 +58,10 @@ def interpret(cells: Cells, layout: Layout) -> Table:
     X = body.values.take(data, axis=1)
     table = Table(X, samples, features)
     _check_totals(table, lines, layout.labels is not None, notes)
+    if label_places and not layout.join_labels:
+        table = table._replace(
+            samples=pd.MultiIndex.from_arrays(parts, names=[names[j] for j in label_places])
+        )
     remarks = {
         f"it is {layout.format}, whose columns are samples: .T (--transpose) makes them rows": layout.format,
         "there is no header": not header,

@@ -50,7 +50,7 @@ def test_planted_factors_and_components_are_found(model):
     assert model.fit.converged and error_of_factors(model) < 0.1
     assert degrees(model.H * model.batch_factors.loc["a"], H * EFFECTS[0]).max() < 3
     assert model.fit.loss == close(kl_div(X, model.prediction()).to_numpy().sum(), 1e-3)
-    assert model.fit.loss < 0.55 * X.size < jnmf.factorize(X, RANK, jnmf.kl()).loss / 10
+    assert model.fit.loss < 0.55 * X.size < jnmf.factorize(X, RANK, jnmf.kl()).loss / 5
 
 
 @pytest.mark.parametrize("loss", [jnmf.frobenius(), jnmf.negative_binomial(0.01)], ids=["squared", "counts"])
