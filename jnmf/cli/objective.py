@@ -37,8 +37,7 @@ def _chosen(text: str, choices: Choices, option: str) -> Objective:
 def _robust(weights: HostMatrix | None, limit: float) -> Objective:
     """Huber's loss from `limit` uncertainties on, for weights of `1/u²`."""
     assert weights is not None
-    typical = np.median(weights[weights > 0])  # for cells that do not count
-    return jnmf.huber(limit / np.sqrt(np.where(weights > 0, weights, typical)), weights)
+    return jnmf.huber(limit / np.sqrt(np.where(weights > 0, weights, np.nan)), weights)
 
 
 def _losses(weights: HostMatrix | None) -> Choices:

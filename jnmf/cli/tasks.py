@@ -169,7 +169,9 @@ class Task:
             add_q(results, table, model.prediction(), weights, int(learnt))
         answer.add_tables(results)
         answer.add_sections(results)
-        if table is not None and model.batch is None:  # the picture knows only of W and H
-            results.add("Residual", jnmf.plot.error_map(table, fit, weights=weights))
+        if table is not None:
+            results.add(
+                "Residual", jnmf.plot.error_map(table, fit if model.batch is None else model, weights=weights)
+            )
         if command not in ("refit", "consensus"):  # those have no one run to show
             results.add("Convergence", jnmf.plot.convergence(fit))

@@ -186,6 +186,7 @@ def _from_unrestricted(problem: Problem, solver: Solver, pair: Pair, tol: Real, 
 @program
 def _nearest_allowed(problem: Problem, pair: Pair) -> Factor:
     subproblem, W = problem.subproblem(W_SIDE, pair), pair[W_SIDE]
+    W = problem.lifted(W_SIDE, W) if problem.fears_zeros else W
     return subproblem.project(W, subproblem.curvature(W))
 
 

@@ -289,11 +289,16 @@ class Model:
             "batches": (self.fit, numbered(labels, self.batch_factors.index), self.batch_factors.to_numpy())
         }
 
+    @property
+    def batch_numbers(self) -> np.ndarray:
+        """Each sample's row of `batch_factors`."""
+        return np.zeros(len(self.fit.W), int) if self.batch is None else numbered(self.batch, self.batch[:0])
+
     def prediction(self) -> pd.DataFrame:
         """Its prediction for its own samples, as they were prepared: `W @ H`, times any batch factors."""
-        if self.batch is None or self.batch_factors is None:
+        if self.batch_factors is None:
             return self.W @ self.H
-        return self.W @ self.H * self.batch_factors.to_numpy()[numbered(self.batch, self.batch_factors.index)]
+        return self.W @ self.H * self.batch_factors.to_numpy()[self.batch_numbers]
 
     def __repr__(self) -> str:
         return f"Model({self.fit!r}, {' + '.join(term.name for term in self.objective.terms)})"

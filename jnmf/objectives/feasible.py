@@ -90,6 +90,11 @@ class Feasible(NamedTuple):
         return self.limits is not None or self.proximal is not None
 
     @property
+    def shares_steps(self) -> bool:
+        """Whether many entries must take steps of one size, which the stiffest of them sets."""
+        return self.proximal is not None and not self.proximal.takes_any_metric
+
+    @property
     def ties_rows(self) -> bool:
         return self.axis == 1 or (self.proximal is not None and not self.proximal.separates_rows)
 

@@ -10,8 +10,8 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
-from ..data import VANISHES, Matrix, Stored, Sum
-from ..inputs import MatrixLike, as_real, float_type
+from ..data import VANISHES, Matrix, Stored, Sum, Weights, as_weights, is_sparse
+from ..inputs import MatrixLike, Table, as_real, float_type
 from ..numerics import Factor, Flag, Real, at_least, divide, epsilon, finite, is_traced, quotient, tiny
 from .divergences import Divergence, WithUnits, by_cell
 from .sizes import Size
@@ -224,13 +224,33 @@ def beta_divergence(beta: ArrayLike, weights: MatrixLike = None, *, missing: str
     return Objective((BetaDivergence(beta.astype(float_type(beta.dtype)), weights=weights, missing=missing),))
 
 
+def _without_gaps(delta: MatrixLike, weights: Weights | None) -> MatrixLike:
+    """A cell of weight zero needs no threshold, and gets that of a typical one."""
+    table, entries = Table.of(delta), weights and weights.entries
+    if (
+        not isinstance(entries, Array)
+        or is_traced((table.X, entries))
+        or np.shape(table.X) != entries.shape
+        or is_sparse(table.X)
+    ):
+        return delta
+    values, unused = np.asarray(as_real(table.X, "delta")), np.asarray(entries) == 0
+    gaps = unused & ~(np.isfinite(values) & (values > 0))
+    return (
+        table._replace(X=np.where(gaps, np.median(values[~gaps]), values))
+        if gaps.any() and not gaps.all()
+        else delta
+    )
+
+
 def huber(delta: MatrixLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
     """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond.
 
     `delta` may be an array that broadcasts to `X`. For measurements with the uncertainties `u`,
     `huber(4 * u, jnmf.weights.uncertainty(u))` is the robust mode of EPA PMF.
     """
-    typical, units = by_cell(delta, "delta")
+    weights = as_weights(weights)
+    typical, units = by_cell(_without_gaps(delta, weights), "delta")
     if not is_traced(typical) and not all(map(np.all, jax.tree.leaves((typical, units)))):
         raise ValueError("delta must be positive. Choose about the size of an ordinary residual.")
     return Objective((Huber(typical, units=units, weights=weights, missing=missing),))

@@ -26,6 +26,8 @@ from .terms import LossTerm, Objective, SplitLoss, acting
 
 # Data is uneven if capping its heavy rows, or its heavy columns, leaves less than this share of its mass.
 EVEN = 0.5
+# The share of its component's mean to which a lifted entry is raised.
+LIFT = 0.1
 
 FixedPair = tuple[Fixed | None, Fixed | None]
 
@@ -196,12 +198,32 @@ class Problem:
             scale = jnp.where(term.allows_rescaling(), scale, 1)
         return (pair[0] * scale, pair[1] / scale), (before[0] * scale, before[1] / scale)
 
+    @property
+    def fears_zeros(self) -> bool:
+        """Whether a prediction of zero would stall the fit, as its curvature would set every step."""
+        return self.loss.barrier and any(feasible.shares_steps for feasible in self.feasible)
+
+    def lifted(self, side: int, F: Factor) -> Factor:
+        """Without zeros, so that a projection leaves each count with some prediction if it can."""
+        return jnp.maximum(F, LIFT * F.mean(axis=1, keepdims=True) * (self.sizes[side].mass[None] > 0))
+
     def entered(self, pair: Pair) -> Pair:
         """A start that is allowed, and at the pinned scale."""
         if any(term.may_set_scale for term in self.objective.constraints):
             scale = nearest_scale(self.feasible, pair)
             pair = pair[W_SIDE] * scale, pair[H_SIDE] / scale
         W, H = (self.feasible[side].enter(pair[side]) for side in SIDES)
+        if self.fears_zeros:
+            moved = jnp.stack(
+                [
+                    (jnp.abs(a - F) > ROUNDING * epsilon(F) * F.max()).any()
+                    for a, F in zip((W, H), pair, strict=True)
+                ]
+            )
+            W, H = (
+                jnp.where(moved.any(), self.feasible[s].enter(self.lifted(s, pair[s])), F)
+                for s, F in enumerate((W, H))
+            )
         if self.pin is not None and self.pin.norm == 1:  # a row of zeros is not on the simplex
             empty = self.pin.lengths(H) == 0
             W, H = jnp.where(empty, 0, W), jnp.where(empty, self.feasible[H_SIDE].enter(jnp.ones_like(H)), H)

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from ..numerics import Factor, Flag, divide, hashed_noise, root
-from ..programs import eager_if_concrete, fetch, program
+from ..programs import eager_if_concrete, fetch, possibly, program
 from .custom import CustomPenalty, Function
 from .feasible import Limits, Proximal
 from .quadratic import Quadratic, tangent
@@ -19,6 +19,8 @@ from .terms import ConstraintTerm, Objective, PenaltyTerm, Term
 
 # A user's projection is tried on factors that are this many times larger and smaller than one.
 FAR = 2.0**30
+# In those trials, smaller relative changes are taken for rounding.
+SLIGHT = 1e-4
 
 
 class Projection(Proximal, ConstraintTerm):
@@ -60,11 +62,19 @@ class ProximalPenalty(Proximal, PenaltyTerm):
 
 
 class CustomConstraint(Projection):
-    """`rescalable` and `clips_first` are found by trying the function, once the shapes are known."""
+    """A user's projection. Once the shapes are known, it is tried for the following.
+
+    Attributes:
+        rescalable: Whether a rescaled component stays allowed.
+        clips_first: Whether negative entries are best removed first. A projection that ignores signs needs
+            that, and one that minds them would be misled by it.
+        sound: Whether what it gives, without any negative entries, is allowed.
+    """
 
     project: Function
     rescalable: Flag = np.False_
     clips_first: Flag = np.False_
+    sound: Flag = np.True_
 
     holds_function: ClassVar[bool] = True
     convex: ClassVar[bool] = False
@@ -78,7 +88,7 @@ class CustomConstraint(Projection):
     def allows_rescaling(self) -> Flag:
         return self.rescalable
 
-    def _projected(self, Z: Factor) -> Factor:
+    def projected(self, Z: Factor) -> Factor:
         Z = jnp.where(self.clips_first, jnp.maximum(Z, 0), Z)
         return Limits().clip(turned(self.project(turned(Z, self.on)), self.on))
 
@@ -88,7 +98,7 @@ class CustomConstraint(Projection):
 
     def step(self, Z: Factor, metric: Factor, limits: Limits) -> Factor:
         scale = root(metric[:, :1] / metric[:, :1].max())
-        return self._projected(Z * scale) / scale
+        return self.projected(Z * scale) / scale
 
     def fitted_to(self, shapes: Shapes) -> Term:
         if self.project.program is not None:
@@ -96,37 +106,46 @@ class CustomConstraint(Projection):
         shape = shapes.of(self.side)
         term = self.but(project=self.project.traced(jax.ShapeDtypeStruct(shape, shapes.dtype), returns=shape))
         with eager_if_concrete(term):
-            rescalable, clips_first = map(
-                fetch, _tried(term, shapes.rank, shapes[:2][self.side], shapes.dtype)
+            findings = _tried(term, shapes.rank, shapes[:2][self.side], shapes.dtype)
+            rescalable, clips_first, sound = map(fetch, findings)
+        if not possibly(sound):
+            raise ValueError(
+                f"{self.name} is no projection on non-negative factors: once its result has lost any "
+                "negative entries, it changes that again. Have it return the nearest factor that is both "
+                "allowed and non-negative."
             )
-        return term.but(rescalable=rescalable, clips_first=clips_first)
+        return term.but(rescalable=rescalable, clips_first=clips_first, sound=sound)
+
+    def valid(self) -> Flag:
+        return self.sound
 
 
 @program
-def _tried(term: CustomConstraint, rank: int, rows: int, dtype: np.dtype) -> tuple[Flag, Flag]:
-    """Whether a rescaled component stays allowed, and whether negative entries are best removed first.
+def _tried(term: CustomConstraint, rank: int, rows: int, dtype: np.dtype) -> tuple[Flag, Flag, Flag]:
+    """`rescalable`, `clips_first` and `sound`, from what the projection does to noise."""
+    centred = hashed_noise((rank, rows), dtype)
+    uneven = 2 ** (12 * (0.618 * np.arange(rank)[:, None] % 1) - 6)  # no two components alike
+    scales = np.stack([scale + 0 * uneven for scale in (1, FAR, 1 / FAR, uneven, 1 / uneven)]).astype(dtype)
 
-    A projection that ignores signs needs that, and one that minds them would be misled by it.
-    """
-    noise, odd = hashed_noise((rank, rows), dtype) + 0.3, np.arange(rank)[:, None] % 2
-    scales = np.stack([np.where(odd, *both) for both in [(1, 1), (FAR, FAR), (1 / FAR, 1 / FAR), (4, 1 / 4)]])
-
-    def distance(a: Factor, b: Factor, scale: Array) -> Array:
+    def distance(a: Factor, b: Factor, scale: Array | int = 1) -> Array:
         return (((a - b) / scale) ** 2).sum()
 
-    def at(scale: Array) -> tuple[Array, Array]:
-        Z = scale * noise
-        after, first = (term.but(clips_first=np.bool_(flag))._projected(Z) for flag in (False, True))
-        return divide(distance(first, Z, scale), distance(after, Z, scale), 1), after
+    def gain_by_clipping(scale: Array) -> Array:
+        Z = scale * (centred + 0.3)
+        after, first = (term.but(clips_first=np.bool_(flag)).projected(Z) for flag in (False, True))
+        return 1 - divide(distance(first, Z, scale), distance(after, Z, scale), 1)
 
-    ratios, allowed = jax.lax.map(at, scales.astype(dtype))
-    moved = jax.lax.map(
-        lambda scale: distance(term._projected(scale * allowed[0]), scale * allowed[0], scale),
-        scales.astype(dtype),
-    )
-    return (moved <= 1e-8 * (allowed[0] ** 2).sum()).all(), (ratios < 1 - 1e-4).any() & (
-        ratios < 1 + 1e-4
-    ).all()
+    gains = jax.lax.map(gain_by_clipping, scales)
+    term = term.but(clips_first=(gains > SLIGHT).any() & (gains > -SLIGHT).all())
+    allowed = jax.lax.map(term.projected, jnp.stack([centred + 0.3, centred, centred**9]))
+
+    def stays(F: Factor, scale: Array) -> Array:
+        again = turned(term.project(turned(scale * F, term.on)), term.on)
+        return distance(again, scale * F, scale) <= SLIGHT**2 * (F * F).sum()
+
+    rescalable = jax.lax.map(lambda scale: stays(allowed[0], scale), scales).all()
+    sound = jax.lax.map(lambda F: stays(F, scales[0]) | ~jnp.isfinite(F).all(), allowed).all()
+    return rescalable, term.clips_first, sound
 
 
 class CustomProx(CustomPenalty, ProximalPenalty):
@@ -151,8 +170,8 @@ class CustomProx(CustomPenalty, ProximalPenalty):
 def constraint(project: Callable[[Array], Array], on: str = "H") -> Objective:
     """The constraint that the factor `on` is one that `project` leaves as it is.
 
-    `project(F)` is any JAX function that returns the allowed factor nearest to `F`, in the sum of squares. It
-    gets `W` as samples x rank, or `H` as rank x features, and some entries may be negative.
+    `project(F)` is any JAX function that returns the allowed non-negative factor nearest to `F`, in the sum
+    of squares. It gets `W` as samples x rank, or `H` as rank x features, perhaps with negative entries.
 
     ```python
     def symmetric(H):

@@ -154,12 +154,12 @@ def check_no_escape(objective: Objective) -> None:
     ]
     for term in (t for t in penalties if t.on is not None):
         (side,) = term.sides
-        cannot_shrink = any(b.side == side and np.any(b.low > 0) for b in bounds)
-        cannot_grow = any(b.side != side and np.isfinite(b.high).any() for b in bounds)
+        cannot_shrink = any(b.side == side and np.atleast_2d(b.limits.low).any(axis=1).all() for b in bounds)
+        cannot_grow = any(b.side != side and np.isfinite(b.high).all() for b in bounds)
         if not (cannot_shrink or cannot_grow or any(1 - side in t.sides for t in penalties)):
             other = NAMES[1 - side]
             raise ValueError(
                 f"{term.name} on {term.on} would do nothing: under bounds the rows of H are not held at unit "
-                f"length, so {term.on} could shrink for ever while {other} grows. Give {other} an upper "
-                "bound, a penalty or a simplex as well."
+                f"length, so {term.on} could shrink for ever while {other} grows. Give all of {other} an "
+                "upper bound, or add a penalty or a simplex on it."
             )

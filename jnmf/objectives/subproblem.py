@@ -17,6 +17,10 @@ from .scale import Pin
 from .sides import W_SIDE, Pair
 from .terms import PenaltyTerm, acting
 
+# A quadratic's slope along a step grows by twice its excess. One that grows by this much more has met a
+# barrier.
+STEEPEST = 100
+
 
 @dataclass(frozen=True)
 class Subproblem:
@@ -136,6 +140,17 @@ class Subproblem:
             unpinned = of_side(self.side, self._stepped, (F, F)).gradient
             gradient += with_derivative_of(jnp.zeros_like(F), stepped * shrink - unpinned)
         return Quadratic(gradient, pull * shrink, diagonal * shrink**2, gram)
+
+    def excess(self, F: Factor, change: Factor, gradient: Factor) -> tuple[PerRow, PerRow]:
+        """That of the loss, whose `gradient` this is. It is infinite for a step that would stall the next.
+
+        Where entries share their steps, that is one which takes a prediction next to zero under a barrier.
+        """
+        excess, size = self.loss.excess(F, change, gradient)
+        if not (self.loss.loss.barrier and self.feasible.shares_steps):
+            return excess, size
+        steeper = across((self.loss.gradient(F + change) - gradient) * change)
+        return jnp.where(steeper > STEEPEST * jnp.abs(excess) + self.loss.size.mass, jnp.inf, excess), size
 
     def gain(self, F: Factor, gradient: Factor, curvature: Factor) -> PerRow:
         """Twice what each row would gain by a diagonal Newton step."""

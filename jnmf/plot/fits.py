@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from ..data import as_matrix
-from ..inputs import Factors, MatrixLike, Table, factors_in_order
+from ..inputs import Factors, MatrixLike, Names, Table, factors_in_order
 from .canvas import FULL_WIDTH, LEGIBLE, name_places, panels, text
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def error_map(
 ) -> Figure:
     """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit.
 
-    With dense `weights` it is multiplied by their root, which for `1/u²` puts it in units of `u`.
+    A model's batch factors count as part of its fit. With dense `weights` it is multiplied by their root,
+    which for `1/u²` puts it in units of `u`.
     """
     table, features = Table.of(X), Table.of(fit.H).features
     if features is not None and table.features is not None and len(features) < len(table.features):
@@ -61,6 +62,14 @@ def error_map(
     data = X[np.ix_(rows, columns)]
     data = data.toarray() if scipy.sparse.issparse(data) else data
     fitted = np.asarray(W)[rows] @ np.asarray(H)[:, columns]
+    if (factors := getattr(fit, "batch_factors", None)) is not None:
+        own = Table(factors.to_numpy(), None, factors.columns).in_order(
+            Names(None, table.features), "the factors"
+        )
+        batches = np.asarray(
+            Table(fit.batch_numbers[:, None], fit.samples).in_order(Names(table.samples), "the batches")
+        )  # type: ignore[attr-defined]
+        fitted = fitted * own[np.ix_(batches[rows, 0], columns)]
     errors = data - fitted
     if weights is not None:
         weights = np.broadcast_to(Table.of(weights).in_order(table.names, "weights"), X.shape)

@@ -139,7 +139,7 @@ def _own_step(
     metric = subproblem.feasible.usable(memory.shortening[None] * curvature + penalty.diagonal + coupled)
     total = gradient + penalty.gradient
     new = subproblem.feasible.project(F - total / metric, metric, lower)
-    excess, size = subproblem.loss.excess(F, new - F, gradient)
+    excess, size = subproblem.excess(F, new - F, gradient)
     noise, reach = ROUNDING * epsilon(F) * size, across(curvature * (new - F) ** 2)
     held, shortening = adapt(memory.shortening, excess, noise, reach, 1)
     if subproblem.feasible.ties_rows:

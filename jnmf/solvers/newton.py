@@ -108,19 +108,15 @@ class Newton(BuiltIn):
 
 def _proximal_update(subproblem: Subproblem, F: Factor, memory: Memory) -> tuple[Move, Memory]:
     """A proximal step cannot be held off zero, and may tie the rows together, so it is always tested."""
-    loss, penalty, proximal = (
-        subproblem.loss,
-        damped(subproblem, F, memory.damping),
-        subproblem.feasible.proximal,
-    )
+    penalty, proximal = damped(subproblem, F, memory.damping), subproblem.feasible.proximal
     assert proximal is not None
-    by_loss, curvature, judging_curvature, _ = loss.expansion(F, penalty.gradient)
+    by_loss, curvature, judging_curvature, _ = subproblem.loss.expansion(F, penalty.gradient)
     model = restricted.QuadraticModel.of(
         subproblem, F, by_loss, finite(memory.shortening[None] * curvature), penalty
     )
     new, inner = model.descended(memory.turn, memory.inner)
     change, pooled = new - F, model.pooled
-    excess, size = loss.excess(F, change, by_loss)
+    excess, size = subproblem.excess(F, change, by_loss)
     noise, by_penalty = ROUNDING * epsilon(F) * size, penalty.along(change)
     bend = model.along(change) - by_penalty
     _, shortening = adapt(memory.shortening, excess, noise, LEEWAY * bend / memory.shortening, 1)

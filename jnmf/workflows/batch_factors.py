@@ -14,7 +14,7 @@ from jaxtyping import Float
 
 from ..data import VANISHES
 from ..numerics import Factor, Gram, divide, dot
-from ..objectives import Pair, Problem
+from ..objectives import H_SIDE, W_SIDE, Pair, Problem
 from ..programs import program
 
 # Which samples are in each batch, and each batch's factor for each feature.
@@ -25,6 +25,8 @@ BatchFactors = Float[Array | np.ndarray, "batches features"]
 SHARPNESS = 16
 # The factors go halfway to the best ones if those lower the loss by this share.
 DECISIVE = 0.05
+# Even on exact data, this share of a batch's weight is on its factors being one.
+LEAST_PRIOR = 1e-5
 # Rounds of rescaling the factors, in turn for each feature and for each batch.
 BALANCING_ROUNDS = 10
 
@@ -49,7 +51,8 @@ def improved(
 ) -> BatchFactors:
     """`problem` is that of `X` over the present `factors`. New batches are held against a `trained` pair."""
     (W, H), loss = pair, problem.loss.given(problem.loss.best_dispersion(problem.X, pair))
-    power = 2 if loss.squared else 1
+    power, misfit = 2 if loss.squared else 1, jnp.maximum(problem.X.reduce(W, H, loss.entries)[0].sum(), 0)
+    noise = divide(2 * misfit, problem.X.observed().row_weights().sum())
 
     def by_prediction(x: Array, y: Array) -> Array:
         return y * loss.derivative(0 * x, y)
@@ -61,23 +64,30 @@ def improved(
         """Observed over predicted, as the loss weighs them; and the loss's curvature in its logarithm."""
         sums = loss.sum_of(by_prediction, members), loss.sum_of(by_data, members)._replace(degree=VANISHES)
         predicted, observed = (jnp.maximum(a, 0) / factors**power for a in problem.X.T.reduce(H, W, *sums))
-        # One more sample, with no batch effect, keeps a factor positive, and near one where little is known.
-        more = predicted.sum(axis=0, keepdims=True) / members.sum()
+        # As under a prior that the factor is about one. That keeps it positive, and near one where little is
+        # known.
+        more = jnp.maximum(noise, LEAST_PRIOR * predicted.mean(axis=0, keepdims=True))
         return divide(factors * observed + more, predicted + more, 1), predicted * factors**power
 
     by_kinds, _ = ratio(dot("lk,ln->kn", _means_of_kinds(trained or pair), _kinds(pair)[1]))
     best, curvature = ratio(W)
     gain = (curvature * jnp.log(best / by_kinds) ** 2).sum() / 2
-    trust = divide(gain, gain + DECISIVE * jnp.maximum(problem.X.reduce(W, H, loss.entries)[0].sum(), 0))
-    return _balanced(by_kinds * (best / by_kinds) ** trust, pair, members, trained is None)
+    trust = divide(gain, gain + DECISIVE * misfit)
+    return _balanced(by_kinds * (best / by_kinds) ** trust, problem, pair, members)
 
 
-def _balanced(factors: BatchFactors, pair: Pair, members: Members, by_feature_too: bool) -> BatchFactors:
-    """So that they change no batch's total, which is for `W` to fit, nor any feature's, which is for `H`."""
+def _balanced(factors: BatchFactors, problem: Problem, pair: Pair, members: Members) -> BatchFactors:
+    """So that they change no batch's total, which is for `W` to fit, nor any feature's, which is for `H`.
+
+    Fixed entries and a simplex on `W` keep a factor from fitting those totals, which then stay with the
+    batches.
+    """
     expected = dot("bk,km->bm", dot("bn,kn->bk", members, pair[0]), pair[1])
-    for axis in [0, 1] * BALANCING_ROUNDS if by_feature_too else [1]:
-        total = expected.sum(axis=axis, keepdims=True)
-        factors *= divide(total, (expected * factors).sum(axis=axis, keepdims=True), 1)
+    for side in [H_SIDE, W_SIDE] * BALANCING_ROUNDS:
+        fixed, simplex, *_ = problem.feasible[side]
+        rigid = (side == W_SIDE and simplex is not None) or (fixed is not None and fixed.values.any())
+        total, scaled = (a.sum(axis=1 - side, keepdims=True) for a in (expected, expected * factors))
+        factors *= jnp.where(rigid, 1, divide(total, scaled, 1))
     return factors
 
 

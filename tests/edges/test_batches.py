@@ -1,6 +1,7 @@
 """Components that batches share."""
 
 import anndata
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -61,6 +62,23 @@ def test_other_losses_and_sparse_storage(loss, monkeypatch):
     assert model.fit.converged and error_of_factors(model) < 0.1
     whole = model.prediction().to_numpy()
     assert model.fit.loss == close(loss(X.to_numpy(), np.eye(SAMPLES), whole), 2e-3)
+
+
+def test_factors_take_what_fixed_components_or_a_simplex_cannot():
+    clean = SHARES @ H * np.where(CODES[:, None], 2 * EFFECTS[0], 1)
+    data, noise = np.float32(np.abs(np.random.default_rng(1).normal(clean, 3e-4))), clean.size * 3e-4**2 / 2
+    known = jnmf.Model.from_data(data, RANK, batch=LABELS, fixed=H)
+    assert known.fit.loss < 1.2 * noise and np.log(known.batch_factors.loc["a"]).std() < 0.02
+    shares = jnmf.Model.from_data(data, RANK, jnmf.frobenius() + jnmf.simplex("W"), batch=LABELS)
+    assert shares.fit.loss < 1.2 * noise
+
+
+def test_the_picture_of_errors_knows_the_factors(model):
+    figure = jnmf.plot.error_map(X.iloc[::-1, ::-1], model)
+    plt.close(figure)
+    np.testing.assert_allclose(
+        figure.axes[0].images[0].get_array(), (X - model.prediction()).iloc[::-1, ::-1], atol=0.01
+    )
 
 
 def test_known_and_new_batches_are_transformed(model):

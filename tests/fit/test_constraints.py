@@ -116,6 +116,26 @@ def test_a_penalty_cannot_escape_past_a_constraint_that_sets_no_scale():
     assert fit.converged and np.allclose(np.linalg.norm(fit.H[~fit.dead], axis=1), 1)
 
 
+def test_a_projection_that_zeroes_entries_does_not_stall_a_fit_to_counts():
+    rng = np.random.default_rng(0)
+    counts = np.float32(
+        rng.poisson(200 * rng.dirichlet([0.2] * RANK, SAMPLES) @ rng.dirichlet([0.3] * FEATURES, RANK))
+    )
+    kept = (rng.random((RANK, FEATURES)) > 0.3) | (np.arange(RANK)[:, None] == 0)
+    fit = jnmf.factorize(counts, RANK, KL + jnmf.constraint(lambda H: H * kept))
+    exact = jnmf.factorize(counts, RANK, KL, init=(fit.W, fit.H), fixed=np.where(kept, np.nan, 0))
+    assert fit.converged and not fit.H[~kept].any() and fit.value < 1.01 * exact.value
+
+
+def test_a_constraint_between_components_is_not_broken_by_rescaling_them():
+    def ordered(W):
+        excess = jnp.maximum(W[:, 0] - W[:, 1], 0) / 2
+        return W.at[:, 0].add(-excess).at[:, 1].add(excess)
+
+    fit = jnmf.factorize(X, RANK, F + jnmf.constraint(ordered, "W"))
+    assert fit.converged and (fit.W[:, 0] <= fit.W[:, 1] * (1 + 1e-6)).all()
+
+
 def test_one_peak_picks_the_true_components():
     _, W, H = elution()
     fit = jnmf.factorize(X, RANK, F + TERMS["unimodal"][0])
@@ -250,6 +270,12 @@ REFUSED = {
     "k must be an integer": lambda: jnmf.top_k(0),
     'on must be "W"': lambda: jnmf.unimodal("rows"),
     "holds 20 entries, but there are 24 features": fit_with(lambda: jnmf.total_variation(1, shape=(4, 5))),
+    "no projection on non-negative factors": fit_with(
+        lambda: jnmf.constraint(lambda W: W - (W.sum(axis=1, keepdims=True) - 1) / RANK, "W")
+    ),
+    "Give all of H an upper bound": fit_with(
+        lambda: jnmf.bounds(0, np.where(np.eye(RANK, FEATURES), 0, np.inf)) + jnmf.l1(1, "W")
+    ),
     "shape that it is given": fit_with(lambda: jnmf.constraint(lambda H: H.T)),
     "Monotone and TopK cannot hold together on H": fit_with(lambda: jnmf.monotone() + jnmf.top_k(2, "H")),
     "TopK and Simplex cannot": fit_with(lambda: jnmf.top_k(2) + jnmf.simplex("W")),

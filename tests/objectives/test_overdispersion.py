@@ -120,6 +120,13 @@ def test_huber_in_units_of_the_uncertainty_ignores_outliers_in_small_features():
     assert robust.converged and errors[0] < 0.025 < errors[1] / 5
 
 
+def test_a_missing_measurement_needs_no_threshold():
+    X, W, H = counts(0)
+    u = np.where(np.eye(*SHAPE), np.nan, 1 + X / 10)
+    expected = np.nansum(scipy.special.huber(1, (X - W @ H) / u))
+    assert jnmf.huber(u, jnmf.weights.uncertainty(u), missing="ignore")(X, W, H) == close(expected, 1e-5)
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
