@@ -28,9 +28,7 @@ def _chosen(text: str, choices: Choices, option: str) -> Objective:
     except (KeyError, ValueError):
         counts, numbers = (), []
     if len(numbers) not in counts:
-        raise ValueError(
-            f"{option} cannot be {text!r}. It must be {', '.join(choices)}, with numbers as --help shows."
-        )
+        raise ValueError(f"{option} must be {', '.join(choices)}, with numbers as in --help, not {text!r}.")
     return build(*numbers)
 
 

@@ -37,18 +37,20 @@ def run_changing(job: Job, changed: Callable[[Problem, Pair], Job], watch: Watch
 
     The stopping rule sees what those changes gain, as well as the steps.
     """
-    problem, limit = job.problem(), int(job.rule.max_steps)
+    problem = job.problem()
     init: Pair | State = warmed_up(job, could_be_uneven(job), watch, problem)
+    left, has_changed = int(job.rule.max_steps), False
     while True:
-        done = int(init.steps) if isinstance(init, State) else 0
-        rule = job.rule._replace(max_steps=np.int32(min(STRIDE, limit - done)), row_tol=None)
+        rule = job.rule._replace(max_steps=np.int32(min(STRIDE, left)), row_tol=None)
         state = start(problem, job.solver, rule, init)
-        if isinstance(init, State):
+        if has_changed and isinstance(init, State):
             state = state.but(history=init.history, unchanged_since=init.unchanged_since, settled=np.False_)
-        init = state = iterate(problem, job.solver, rule, state, watch)
-        if (done and state.settled and rule.tol > 0) or state.diverged or state.steps >= limit:
-            last = state.but(last_step=np.int32(limit), finished=np.False_)
+        before, state = state.steps, iterate(problem, job.solver, rule, state, watch)
+        left -= int(state.steps - before)
+        if (has_changed and state.settled and rule.tol > 0) or state.diverged or left == 0:
+            last = state.but(last_step=state.steps + np.int32(left), finished=np.False_)
             return report(job, iterate(problem, job.solver, job.rule, last, watch))
+        init, has_changed = state, True
         job = changed(problem, state.best.pair)
         problem = job.problem()
 
