@@ -181,8 +181,8 @@ GEO = (
         ("counts.txt", FEATURE_COUNTS.replace("17\t100\t900\t-", "17;17\t100;400\t300;900\t-;-")),
         ("x.gct", GCT),
         ("x.gct", GCT.replace("#1.2\n2\t2\n", "#1.2\t\t\t\n2\t2\t\t\n").replace("\n", "\r\n")),
-        ("x.gct.gz", gzip.compress(GCT_3.encode())),
-        ("GSE1_series_matrix.txt.gz", gzip.compress(GEO.encode())),
+        ("x.gct.gz", gzip.compress(GCT_3.encode(), mtime=0)),
+        ("GSE1_series_matrix.txt.gz", gzip.compress(GEO.encode(), mtime=0)),
     ],
 )
 def test_formats_that_announce_themselves(tmp_path, name, content):
