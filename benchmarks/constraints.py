@@ -37,7 +37,6 @@ def steps():
     cases = {
         "jasper": (unit(load("jasper")), 4, F, {"W": (100, 100)}),
         "cbcl": (unit(load("cbcl")), 49, F, {"H": (19, 19)}),
-        "orl": (unit(load("orl")), 25, F, {"H": (112, 92)}),
         "pbmc_facs": (load("pbmc_facs"), 10, KL, {}),
     }
     terms = {
@@ -51,7 +50,7 @@ def steps():
     }
     header("Case", "Plain step (ms)", "Factor", *terms, "over an image")
     for name, (X, rank, loss, images) in cases.items():
-        count = 20 if name in ("orl", "pbmc_facs") else 100
+        count = 20 if loss is KL else 100
         for on in "HW":
             plain = step_seconds(X, rank, loss, count)
             chosen = [term(on) for term in terms.values()]
