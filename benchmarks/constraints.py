@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jnmf
+from jnmf.data import as_stored
 
 from .cases import load, unit
-from .timing import fastest, header, ratio, row, step_seconds, time_to_reach
+from .timing import fastest, header, once, ratio, row, time_to_reach
 
 F, KL = jnmf.frobenius(), jnmf.kl()
 
@@ -32,6 +33,22 @@ def growth(times=500, channels=200, rank=4):
     return np.abs(rng.normal(X, 0.02 * X.std())).astype(np.float32)
 
 
+def stepper(X, rank, objective, count):
+    """A function that times `count` steps with their checks, on data that is already on the device."""
+    rng = np.random.default_rng(0)
+    start = rng.random((X.shape[0], rank), np.float32), rng.random((rank, X.shape[1]), np.float32)
+    fit = functools.partial(jnmf.factorize, X, rank, objective, tol=0)
+    begun = fit(init=start, max_steps=10)
+    fit(init=begun, max_steps=0)
+    return lambda: [once(lambda steps=steps: fit(init=begun, max_steps=steps))[0] for steps in (0, count)]
+
+
+def step_ratio(slow, fast):
+    """They take turns, since the speed of a shared machine drifts."""
+    least = np.min([[slow(), fast()] for _ in range(3)], axis=0)
+    return ratio(*(least[:, 1] - least[:, 0]))
+
+
 def steps():
     # Each case has a rank, a loss, and the shapes of the images that its components may be.
     cases = {
@@ -48,15 +65,15 @@ def steps():
         "group_lasso": functools.partial(jnmf.group_lasso, 0.1),
         "total_variation": functools.partial(jnmf.total_variation, 0.1),
     }
-    header("Case", "Plain step (ms)", "Factor", *terms, "over an image")
+    header("case", "factor", *terms, "over an image")
     for name, (X, rank, loss, images) in cases.items():
-        count = 20 if loss is KL else 100
+        timed = functools.partial(stepper, as_stored(X), rank, count=10 if loss is KL else 50)
+        plain = timed(loss)
         for on in "HW":
-            plain = step_seconds(X, rank, loss, count)
             chosen = [term(on) for term in terms.values()]
             chosen += [jnmf.total_variation(0.1, on, images[on])] if on in images else []
-            times = [ratio(step_seconds(X, rank, loss + term, count), plain) for term in chosen]
-            row(name, 1e3 * plain, on, *times, *([] if on in images else ["-"]))
+            times = [step_ratio(timed(loss + term), plain) for term in chosen]
+            row(name, on, *times, *([] if on in images else ["-"]))
 
 
 def by_pymcr(X, H, on_W=(), on_H=()):
@@ -130,7 +147,7 @@ def races():
             {"non_negative": {0: True}, "simplex": {1: 1.0}},
         ),
     ]
-    header("Case", "Peer", "Its time (s)", "Its loss", "Our steps", "Sooner", "Our default's loss")
+    header("case", "peer", "peer s", "its loss", "jnmf steps", "sooner", "loss of jnmf's default")
     for name, X, rank, terms, peer, options in cases:
         if importlib.util.find_spec(peer) is None:
             continue
