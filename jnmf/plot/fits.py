@@ -62,13 +62,9 @@ def error_map(
     data = X[np.ix_(rows, columns)]
     data = data.toarray() if scipy.sparse.issparse(data) else data
     fitted = np.asarray(W)[rows] @ np.asarray(H)[:, columns]
-    if (factors := getattr(fit, "batch_factors", None)) is not None:
-        own = Table(factors.to_numpy(), None, factors.columns).in_order(
-            Names(None, table.features), "the factors"
-        )
-        batches = np.asarray(
-            Table(fit.batch_numbers[:, None], fit.samples).in_order(Names(table.samples), "the batches")
-        )  # type: ignore[attr-defined]
+    if isinstance(fit, Model) and (factors := fit.batch_factors) is not None:
+        own = Table(factors.to_numpy(), None, fit.features).in_order(Names(None, table.features), "the model")
+        batches = Table(fit.batch_numbers[:, None], fit.samples).in_order(Names(table.samples), "the model")
         fitted = fitted * own[np.ix_(batches[rows, 0], columns)]
     errors = data - fitted
     if weights is not None:
