@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ..data import as_matrix
 from ..inputs import Factors, MatrixLike, Names, Table, factors_in_order
+from ..labelled import Model
 from .canvas import FULL_WIDTH, LEGIBLE, name_places, panels, text
 
 if TYPE_CHECKING:
