@@ -19,7 +19,7 @@ from .coefficients import solve_new_rows
 from .job import Job, by_sample, report
 from .loop import State, Walk, check, iterate, one_step, start
 from .result import Fit
-from .sensitivity import sensitivity, snap, step_to
+from .sensitivity import gradients_at, sensitivity, snap, step_to
 from .stopping import STRIDE, StoppingRule, next_check
 
 # Components count as dependent if their `independence` is under this many rounding errors.
@@ -175,8 +175,8 @@ def _tangents(
         W, H = polished[W_SIDE], polished[H_SIDE] if sides == SIDES else point[1]
         at = entered(problem, W_SIDE, W), entered(problem, H_SIDE, H)
         near = problem.near(at)
-        gradients = tuple(near.subproblem(side, at).gradient(at[side]) for side in sides)
-        return (at, gradients, near.value(at, near.loss_at(at)))
+        read = problem.pinned(at) if H_SIDE in steps else at  # where the penalties are read
+        return at, gradients_at(near, at, sides), near.value(read, near.loss_at(read))
 
     # The objective is level in the factors, so its own change needs no solve.
     direct, forces, value = _pushforward(conditions, (arrays, pair[H_SIDE]), moving)

@@ -98,9 +98,7 @@ def sensitivity(
 
     def gradients(*factors: Factor) -> Factors:
         at = factors[0], (factors[1] if H_SIDE in sides else pair[H_SIDE])
-        near = problem.near(at)
-        by_W, *by_H = (near.subproblem(side, at).gradient(at[side]) for side in sides)
-        return by_W + (_by_pin(problem, at) if by_H and problem.feasible[H_SIDE].restricted else 0), *by_H
+        return gradients_at(problem.near(at), at, sides)
 
     _, hessian = jax.linearize(gradients, *(pair[side] for side in sides))
     diagonals = [_diagonal(problem.near(pair), pair, side) for side in sides]
@@ -154,6 +152,12 @@ def sensitivity(
     )
     both = lax.custom_linear_solve(packed(times), pushes, lambda _, b: packed(solve)(b), symmetric=True)
     return spread(apart(both))
+
+
+def gradients_at(problem: Problem, pair: Pair, sides: tuple[int, ...]) -> Factors:
+    """By the factors `sides`. A restricted `H` may be moved off its pinned scale, and they allow for that."""
+    by_W, *by_H = (problem.subproblem(side, pair).gradient(pair[side]) for side in sides)
+    return by_W + (_by_pin(problem, pair) if by_H and problem.feasible[H_SIDE].restricted else 0), *by_H
 
 
 def _by_pin(problem: Problem, pair: Pair) -> Factor | int:

@@ -17,7 +17,6 @@ from .canvas import FULL_WIDTH, LEGIBLE, name_places, panels, text
 
 if TYPE_CHECKING:
     from ..fit import Fit
-    from ..labelled import Model
 
 # The most cells along one side of a map. More than that are thinned evenly.
 MAP_SIDE = 1_000
