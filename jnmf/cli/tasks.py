@@ -52,8 +52,8 @@ class Task:
         return objective_for(self.table, self.build(**strengths), nan_is_missing=True)
 
     def options(self, *more: str) -> dict:
-        fixed = None if self.fixed is None else self.fixed.to_numpy()
-        return self.arguments.named(*FIT_OPTIONS, *more) | {"fixed": fixed}
+        fixed = {} if self.fixed is None else {"fixed": self.fixed.to_numpy()}  # else ranks share a program
+        return self.arguments.named(*FIT_OPTIONS, *more) | fixed
 
     def model_of(self, found: Fit) -> Model:
         arguments = self.arguments
@@ -67,7 +67,7 @@ class Task:
         if found.dead.any():
             say(f"Warning: {found.dead.sum()} components are zero. A lower rank would do.")
         prepared = self.prepared._replace(objective=self.build(**self.strengths))
-        model = Model.of(found, prepared, self.options()["fixed"])
+        model = Model.of(found, prepared, self.options().get("fixed"))
         return model if self.fixed is None else replace(model, names=names_with(self.fixed, len(found.H)))
 
     def fit(self) -> Model:
