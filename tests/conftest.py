@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 from pathlib import Path
 
@@ -6,9 +8,16 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-# Nearly all of the time here goes on compiling programs that then run for a millisecond.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+from tests.helpers import own_programs
+
+# Nearly all of the time here goes on compiling programs that then run for a millisecond, so XLA is asked to
+# skip its optimiser and to build each program in one piece. Later versions of JAX lack the last option.
+IN_ONE_PIECE = jax.__version_info__ < (0, 11)
+FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS + ["--xla_cpu_use_fusion_emitters=false"] * IN_ONE_PIECE))
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tracing makes millions of objects and few cycles.
+gc.set_threshold(200_000, 20, 20)
 
 
 @pytest.fixture
@@ -19,21 +28,28 @@ def x64():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """Each one maps memory, and a process may hold only so many maps."""
+    """Each piece of a program maps memory, and a process may hold only so many maps."""
     yield
-    jax.clear_caches()
+    if not IN_ONE_PIECE:
+        jax.clear_caches()
 
 
 @pytest.fixture
-def accelerator(monkeypatch):
+def retrace():
+    """Call it after patching what jnmf reads while it traces, so that no earlier program is used."""
+    with contextlib.ExitStack() as stack:
+        yield lambda: stack.enter_context(own_programs())
+
+
+@pytest.fixture
+def accelerator(monkeypatch, retrace):
     """Call it, and from then on jnmf makes the choices that it makes for a GPU."""
 
     def pretend():
         monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-        jax.clear_caches()
+        retrace()
 
-    yield pretend
-    jax.clear_caches()
+    return pretend
 
 
 @pytest.fixture

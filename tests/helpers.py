@@ -1,5 +1,6 @@
 """Seeded inputs, and oracles written in NumPy from the formulas."""
 
+import contextlib
 import functools
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from scipy.optimize import linear_sum_assignment
 from scipy.special import huber, kl_div
 
 import jnmf
+from jnmf import programs
 
 SHAPE, RANK = (30, 20), 3
 
@@ -131,3 +133,12 @@ def mixtures(seed=0, samples=150):
     X = rng.uniform(0.25, 1, (samples, 3)) @ sources
     X = np.abs(rng.normal(X, 0.01 * X.mean()))
     return (X / np.sqrt((X**2).sum(axis=1).mean())).astype(np.float32), sources
+
+
+@contextlib.contextmanager
+def own_programs():
+    """Within this, jnmf traces everything anew. Afterwards it has its earlier programs again."""
+    with pytest.MonkeyPatch.context() as patch:
+        for kind in (programs.program, programs.large_program):
+            patch.setattr(kind, "kept", functools.cache(kind.kept.__wrapped__))
+        yield

@@ -13,7 +13,7 @@ import jnmf
 from jnmf import programs
 from jnmf.data import layout, platform, sparse
 from jnmf.fit import loop, read_job
-from tests.helpers import LOSSES, RANK, close, distance, noisy, ring, start, stored
+from tests.helpers import LOSSES, RANK, close, distance, noisy, own_programs, ring, start, stored
 
 SHAPE = (61, 20)
 X = 100 * noisy(SHAPE, dtype=float)
@@ -26,7 +26,7 @@ KNOWN = np.where(OMEGA[:, :RANK] == 0, 0.5, np.nan)
 @contextlib.contextmanager
 def as_if_large():
     """Tiles of 7 rows, of which the last overlaps, and every other measure for large input."""
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, own_programs():
         patch.setattr(platform, "LARGE_FACTOR", 30)
         patch.setattr(platform, "FACTOR_TILE", 21)
         patch.setattr(programs, "COPIED", 30)
@@ -35,9 +35,7 @@ def as_if_large():
         patch.setattr(layout, "MANY_CHUNKS", 1)
         patch.setattr(sparse, "FUSED_SLOTS", 1)
         patch.setattr(sparse, "tile_chunks", lambda: 8)
-        jax.clear_caches()
         yield
-    jax.clear_caches()
 
 
 CASES = {

@@ -286,13 +286,13 @@ def test_the_choices_for_an_accelerator_change_no_result(x64, accelerator):
 
 
 @pytest.mark.parametrize("loss", ["frobenius", "kl"])
-def test_sweeping_in_blocks_keeps_a_penalty_that_couples_components(x64, monkeypatch, loss):
+def test_sweeping_in_blocks_keeps_a_penalty_that_couples_components(x64, monkeypatch, retrace, loss):
     X, objective = noisy(dtype=float), LOSSES[loss](OMEGA, missing="ignore") + jnmf.overlap(0.5, "W")
 
     def fitted():
-        jax.clear_caches()
         return jnmf.factorize(X, RANK, objective, init=start(), tol=0, max_steps=5).W
 
     expected = fitted()
     monkeypatch.setattr(descent, "BLOCKS_ON_CPU", RANK)
+    retrace()
     assert distance(fitted(), expected) < 1e-9

@@ -1,6 +1,5 @@
 """Solvers against NumPy transcriptions and SciPy."""
 
-import jax
 import numpy as np
 import pytest
 from scipy.optimize import nnls
@@ -92,15 +91,15 @@ def test_als_half_steps_equal_nnls(x64, weights):
 
 
 @pytest.mark.parametrize("weighted", [False, True])
-def test_sweeping_in_tiles_changes_nothing(x64, monkeypatch, weighted):
+def test_sweeping_in_tiles_changes_nothing(x64, monkeypatch, retrace, weighted):
     X = noisy((31, 20), dtype=float)
 
     def fit():
-        jax.clear_caches()
         objective = jnmf.frobenius(X + 1 if weighted else None) + jnmf.l2(0.1, on="W")
         return jnmf.factorize(X, 3, objective, init=start((31, 20)), tol=0, max_steps=3).W
 
     whole = fit()
     monkeypatch.setattr(platform, "LARGE_FACTOR", 30)
     monkeypatch.setattr(platform, "FACTOR_TILE", 21)
+    retrace()
     assert distance(fit(), whole) < 1e-12
