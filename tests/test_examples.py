@@ -86,7 +86,7 @@ def test_the_commands_in_the_manual_run(monkeypatch):
     table.to_excel("spectra.xlsx")
     table.T.to_csv("mutations.tsv", sep="\t")
     anndata.AnnData(table).write_h5ad("cells.h5ad")
-    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/command-line.md").read_text(), re.DOTALL)
+    (block,) = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/how-to/command-line.md").read_text(), re.DOTALL)
     for line in block.splitlines():
         result = CliRunner().invoke(main, line.split()[1:], catch_exceptions=False)
         assert result.exit_code == 0 and Path(line.split()[-1], "W.csv").exists(), result.output
