@@ -1,4 +1,7 @@
-"""A solver, a loss and a penalty of one's own, written on public names alone."""
+"""A solver, a loss, a penalty and a constraint of your own, which use only jnmf's public names.
+
+The manual's page "Extending jnmf" explains each part.
+"""
 
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +10,10 @@ import jnmf
 
 
 class AdaptiveGradient(jnmf.Solver):
-    """Projected gradient steps, scaled by the curvature. Their length adapts to what the objective allows."""
+    """Projected gradient steps, scaled by the curvature.
+
+    Its memory is a step length, which grows after a step is accepted and is halved after one is rejected.
+    """
 
     growth: float = 1.2
 
@@ -18,10 +24,14 @@ class AdaptiveGradient(jnmf.Solver):
         value, gradient = subproblem.value(F), subproblem.gradient(F)
         metric = subproblem.curvature(F) / length
         new = subproblem.project(F - gradient / metric, metric)
-        # The step is taken if the objective lies below the quadratic that it was made for.
-        bound = value + ((new - F) * (gradient + metric * (new - F) / 2)).sum()
-        taken = subproblem.value(new) <= bound + 100 * jnp.finfo(F.dtype).eps * jnp.abs(value)
-        return jnp.where(taken, new, F), jnp.where(taken, jnp.minimum(length * self.growth, 1), length / 2)
+
+        # Accept the step if it gains what its quadratic model promised, to within rounding.
+        promised = value + ((new - F) * (gradient + metric * (new - F) / 2)).sum()
+        rounding = 100 * jnp.finfo(F.dtype).eps * jnp.abs(value)
+        accepted = subproblem.value(new) <= promised + rounding
+
+        length = jnp.where(accepted, jnp.minimum(length * self.growth, 1), length / 2)
+        return jnp.where(accepted, new, F), length
 
 
 class PseudoHuber(jnmf.Loss):
@@ -42,8 +52,20 @@ class Roughness(jnmf.Penalty):
         return ((F[:, self.lag :] - F[:, : -self.lag]) ** 2).sum() / 2
 
 
+def with_echo(H):
+    """The nearest non-negative `H` in which the second half of each row is half of the first half."""
+    first, second = jnp.split(H, 2, axis=1)
+    main = jnp.maximum((first + 0.5 * second) / 1.25, 0)
+    return jnp.hstack([main, 0.5 * main])
+
+
 if __name__ == "__main__":
     rng = np.random.default_rng(0)
-    peaks = np.exp(-(((np.arange(60) - np.array([[15], [30], [45]])) / 6) ** 2))
-    X = rng.random((100, 3)) @ peaks + 5 * (rng.random((100, 60)) < 0.01)
-    print(jnmf.factorize(X, 3, PseudoHuber(0.1) + Roughness(strength=0.1, on="H"), solver=AdaptiveGradient()))
+    peaks = np.exp(-(((np.arange(30) - np.array([[7], [15], [23]])) / 3) ** 2))
+    clean = rng.random((100, 3)) @ np.hstack([peaks, 0.5 * peaks])
+    X = clean + 2 * (rng.random(clean.shape) < 0.01)  # with spikes
+
+    objective = PseudoHuber(0.1) + Roughness(strength=0.1, on="H") + jnmf.constraint(with_echo, on="H")
+    fit = jnmf.factorize(X, 3, objective, solver=AdaptiveGradient())
+    print(fit)
+    print(f"Relative error: {np.linalg.norm(fit.W @ fit.H - clean) / np.linalg.norm(clean):.3f}")
