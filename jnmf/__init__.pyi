@@ -1,4 +1,4 @@
-from . import graphs, io, nn, plot, weights
+from . import datasets, graphs, io, nn, plot, weights
 from .analysis import bootstrap, match, refit
 from .cache import cache_compilations
 from .data import prepare, shard
@@ -70,6 +70,7 @@ __all__ = [
     "cache_compilations",
     "consensus",
     "constraint",
+    "datasets",
     "error_graph_nmf",
     "factorize",
     "factorize_anndata",
