@@ -52,6 +52,7 @@ nav:
       - reference/weights.md
       - reference/files.md
       - reference/plots.md
+      - reference/datasets.md
       - reference/errors.md
 strict: true
 validation:
@@ -75,3 +76,14 @@ plugins:
             show_source: false
             show_bases: false
             docstring_section_style: list
+            members: false
+            inherited_members: true
+            members_order: source
+            separate_signature: true
+            line_length: 88
+            show_attribute_values: false
+            docstring_options:
+              returns_multiple_items: false
+              # Equinox writes the constructors of some classes. The tests compare arguments with signatures.
+              warn_unknown_params: false
+              warn_missing_types: false

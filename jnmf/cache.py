@@ -23,14 +23,24 @@ ENTRIES = f"*-{'[0-9a-f]' * 64}-cache"
 
 
 def cache_compilations(folder: PathLike | None = None) -> Path:
-    """Keep compiled programs on disk, so that later processes start sooner. Returns the folder.
+    """Keep compiled programs on disk, so that later Python processes start their fits sooner.
 
-    This turns on JAX's persistent cache for the whole process. When the process ends, the entries that were
-    used longest ago are removed until 256 MB are left.
+    JAX compiles a program the first time that it meets a kind of problem. This function turns on JAX's
+    persistent cache of such programs for the whole process. When the process ends, the programs that were
+    used longest ago are removed until at most 256 MB are left.
 
     Args:
-        folder: The default is `jnmf` in the user's cache folder. Choose one that others cannot write to, as
-            JAX runs what it finds there. Entries that jnmf did not see through to their end are removed.
+        folder: Where to keep them. The default is `jnmf` in the user's cache folder. Choose a folder that
+            others cannot write to, because JAX runs what it finds there. Programs in it that jnmf has not
+            recorded as completely written are removed.
+
+    Returns:
+        The folder.
+
+    Example:
+        ```python
+        folder = jnmf.cache_compilations("compiled")
+        ```
     """
     path = Path(platformdirs.user_cache_dir("jnmf") if folder is None else folder).expanduser().absolute()
     if jax.config.jax_compilation_cache_dir != str(path):  # type: ignore[attr-defined]

@@ -36,27 +36,55 @@ USUAL_TOL, USUAL_STEPS = 1e-4, 200
 
 
 class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """A drop-in for `sklearn.decomposition.NMF`, with the same parameters and objective:
+    """A scikit-learn estimator that can replace `sklearn.decomposition.NMF`.
+
+    It takes the same parameters and minimises the same objective:
 
         loss(X, WH) + n_features · alpha_W · net(W) + n_samples · alpha_H · net(H)
         net(F) = l1_ratio · ‖F‖₁ + (1 − l1_ratio)/2 · ‖F‖²
 
-    NaN in `X` is missing. These parameters differ or are new:
+    It also treats NaN in `X` as a missing entry, and has the further parameters `objective` and `restarts`.
 
     Args:
-        solver: Also `"auto"`, or a jnmf solver.
-        tol: On scikit-learn's scale: `1e-4` is jnmf's default tolerance, which other values move
-            by their fourth root, from a tenth of it to three times. `0` takes `max_iter` steps.
-        max_iter: `None` is the solver's own limit.
-        shuffle: Accepted and ignored: coordinates are always shuffled, the same way each time.
-        objective: A jnmf objective, in place of `beta_loss`, `alpha_W`, `alpha_H` and `l1_ratio`.
-        restarts: How many starts to keep the best of. All but the first are random.
+        n_components: The rank. `None` and `"auto"` give as many components as there are features, except that
+            with `init="custom"`, `"auto"` takes the rank of the start.
+        init: The start. `None`, `"nndsvda"` and `"nndsvdar"` all give the default start of `factorize`.
+            `"nndsvd"`, `"random"` and `"spa"` are as in `factorize`. `"custom"` starts from the `W` and `H`
+            that are passed to `fit`.
+        solver: `"auto"` for the fastest solver that takes the objective, `"cd"` for `HALS`, `"mu"` for
+            `MultiplicativeUpdates`, or any jnmf solver.
+        beta_loss: The loss: `"frobenius"`, `"kullback-leibler"`, `"itakura-saito"`, or the β of a
+            β-divergence.
+        tol: The tolerance, on scikit-learn's scale. `1e-4` gives the default tolerance of `factorize`.
+            Another value multiplies that by `(tol / 1e-4) ** 0.25`, but by no less than 0.1 and no more than
+            3. With `0`, exactly `max_iter` steps are taken, or 200 if that is `None`.
+        max_iter: The most steps to take. `None` is the solver's own limit.
+        random_state: The seed for random starts.
+        alpha_W: The strength of the penalty on `W`.
+        alpha_H: The strength of the penalty on `H`. `"same"` makes it equal to `alpha_W`.
+        l1_ratio: The share of each penalty that is L1 rather than L2, from 0 to 1.
+        verbose: Any value but 0 shows a progress bar.
+        shuffle: It is accepted and ignored. Coordinates are always shuffled, in the same way each time.
+        objective: A jnmf objective, to use in place of `beta_loss`, `alpha_W`, `alpha_H` and `l1_ratio`.
+        restarts: The number of starts to keep the best of. All but the first are random.
 
     Attributes:
-        components_, n_components_, reconstruction_err_, n_iter_: As in scikit-learn.
-        objective_: What was minimised.
-        dispersion_: The estimate under `negative_binomial("estimate")`, and otherwise `None`.
-        status_: How the fit ended.
+        components_: The components `H`, rank x features.
+        n_components_: The rank.
+        reconstruction_err_: The square root of twice the loss, which for the squared loss is `‖X − WH‖`.
+        n_iter_: The number of steps that were taken.
+        n_features_in_: The number of features that were fitted.
+        feature_names_in_: Their names, if `X` had names that are all strings.
+        objective_: The `Objective` that was minimised.
+        dispersion_: The estimated dispersion under `negative_binomial("estimate")`, and otherwise `None`.
+        status_: How the fit ended, as a `Status`.
+
+    Example:
+        ```python
+        nmf = jnmf.NMF(n_components=3)
+        W = nmf.fit_transform(X)
+        approximation = nmf.inverse_transform(W)
+        ```
     """
 
     _parameter_constraints: ClassVar[dict[str, list[object]]] = {
@@ -110,13 +138,27 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         self.restarts = restarts
 
     def fit(self, X: MatrixLike, y: object = None, **params: MatrixLike) -> "NMF":
+        """Learn `components_`, and return the estimator.
+
+        Args:
+            X: The data, samples x features.
+            y: It is ignored.
+            **params: `W` and `H`, as for `fit_transform`.
+        """
         self.fit_transform(X, **params)
         return self
 
     def fit_transform(
         self, X: MatrixLike, y: object = None, W: MatrixLike = None, H: MatrixLike = None
     ) -> np.ndarray:
-        """Learn `components_`, and return `W`. With `init="custom"`, `W` and `H` are the start."""
+        """Learn `components_`, and return the coefficients `W` of the samples in `X`.
+
+        Args:
+            X: The data, samples x features.
+            y: It is ignored.
+            W: With `init="custom"`, the coefficients to start from, samples x rank.
+            H: With `init="custom"`, the components to start from, rank x features.
+        """
         self._validate_params()
         table = self._read(X, reset=True)
         X = table.X
@@ -160,8 +202,16 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     def partial_fit(
         self, X: MatrixLike, y: object = None, W: MatrixLike = None, H: MatrixLike = None
     ) -> "NMF":
-        """Learn from one more batch of rows, as `MiniBatchNMF` does. The first is fitted as by `fit`,
-        and alone sets `reconstruction_err_` and `status_`."""
+        """Update `components_` with more samples, as `MiniBatchNMF` does, and return the estimator.
+
+        The first call is the same as `fit`, and it alone sets `reconstruction_err_` and `status_`.
+
+        Args:
+            X: The further samples x features.
+            y: It is ignored.
+            W: In the first call, as for `fit_transform`. Later calls ignore it.
+            H: In the first call, as for `fit_transform`. Later calls ignore it.
+        """
         if not hasattr(self, "components_"):
             return self.fit(X, W=W, H=H)
         X, H = self._read(X, reset=False).X, self.components_
@@ -183,6 +233,11 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return self
 
     def transform(self, X: MatrixLike) -> np.ndarray:
+        """Return the coefficients `W`, samples x rank, that best fit `X` with `components_`.
+
+        Args:
+            X: The new samples x features.
+        """
         check_is_fitted(self)
         table, H = self._read(X, reset=False), np.asarray(self.components_)
         with jax.enable_x64(table.X.dtype == np.float64):
@@ -200,6 +255,11 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
             )
 
     def inverse_transform(self, X: MatrixLike) -> np.ndarray:
+        """Return the data that some coefficients predict, which is their product with `components_`.
+
+        Args:
+            X: The coefficients, samples x rank.
+        """
         check_is_fitted(self)
         return check_array(X, accept_sparse=True, ensure_2d=False) @ self.components_
 

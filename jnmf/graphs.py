@@ -21,9 +21,23 @@ __all__ = ["error_graph", "grid", "knn", "radius"]
 def knn(
     X: MatrixLike, k: int = 5, sigma: ScalarLike | None = None, metric: str = "euclidean"
 ) -> scipy.sparse.csr_array:
-    """Join two rows of `X` if either is among the other's `k` nearest.
+    """Build the graph that joins two rows of `X` if either is among the other's `k` nearest.
 
-    Edges weigh one, or `exp(−d²/σ²)` if `sigma` is given. For a graph over features, pass `X.T`.
+    Args:
+        X: The data, dense or sparse, with a row for each node. For a graph over the features, pass `X.T`.
+        k: The number of nearest neighbours, which must be less than the number of rows.
+        sigma: With a value `σ`, an edge of length `d` has the weight `exp(−d²/σ²)`. By default every edge has
+            the weight one.
+        metric: The distance between rows, by any name that scikit-learn's neighbour search takes, such as
+            `"cosine"`.
+
+    Returns:
+        The adjacency matrix, as a symmetric SciPy sparse array.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.graph(jnmf.graphs.knn(X, k=5), 0.1, on="W")
+        ```
     """
     from sklearn.neighbors import kneighbors_graph
 
@@ -36,7 +50,24 @@ def knn(
 def radius(
     X: MatrixLike, r: ScalarLike, sigma: ScalarLike | None = None, metric: str = "euclidean"
 ) -> scipy.sparse.csr_array:
-    """Join rows of `X` within distance `r`, by `exp(−d²/σ²)`. `sigma` defaults to `r`."""
+    """Build the graph that joins the rows of `X` which lie within a distance `r` of each other.
+
+    Args:
+        X: The data, dense or sparse, with a row for each node. It may also be the positions of the samples.
+        r: The greatest length of an edge.
+        sigma: An edge of length `d` has the weight `exp(−d²/σ²)`. The default for `σ` is `r`.
+        metric: The distance between rows, by any name that scikit-learn's neighbour search takes, such as
+            `"cosine"`.
+
+    Returns:
+        The adjacency matrix, as a symmetric SciPy sparse array.
+
+    Example:
+        ```python
+        positions = np.random.default_rng(0).random((len(X), 2))
+        objective = jnmf.frobenius() + jnmf.graph(jnmf.graphs.radius(positions, 0.3), 0.1, on="W")
+        ```
+    """
     from sklearn.neighbors import radius_neighbors_graph
 
     r = float(scalar(r, "r"))
@@ -60,7 +91,20 @@ def _edges(distances: scipy.sparse.csr_matrix, sigma: ScalarLike | None) -> scip
 
 
 def grid(shape: tuple[int, ...]) -> scipy.sparse.csr_array:
-    """Join each pixel of an image of this `shape` to the next along each axis, in row-major order."""
+    """Build the graph that joins each pixel of an image to its direct neighbours along each axis.
+
+    Args:
+        shape: The shape of the image, such as `(height, width)`. The pixels are numbered row by row, as
+            `ravel` orders them. A shape `(length,)` gives a chain, as for the channels of a spectrum.
+
+    Returns:
+        The adjacency matrix, as a symmetric SciPy sparse array whose edges have the weight one.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.graph(jnmf.graphs.grid((4, 5)), 10.0, on="H")
+        ```
+    """
     graph = scipy.sparse.csr_array((1, 1))
     for size in np.atleast_1d(shape):
         path = scipy.sparse.eye_array(whole_number(size, "Each size in shape", 1), k=1)
@@ -76,12 +120,27 @@ def error_graph(
     sigma: ScalarLike | None = None,
     epsilon: ScalarLike | None = None,
 ) -> scipy.sparse.csr_array | SparseMatrix:
-    """Reweigh a graph by how alike its neighbours' errors `E = X − W @ H` are.
+    """Reweight the edges of a graph by how alike the residuals of the neighbours are.
 
-    `adjacency` joins samples (`on="W"`) or features (`on="H"`). Two entries of neighbours are joined
-    by `exp(−d²/σ²)` if their errors differ by `d < ε`, and an edge is multiplied by the mean of
-    those. `sigma` (default 2) and `epsilon` (default 4) are multiples of `1.4826 · median|E|`.
-    The result is a SciPy matrix, or under tracing a prepared one.
+    If the residuals of two neighbours differ by `d` in some entry, their similarity there is `exp(−d²/σ²)`,
+    or zero if `|d| ≥ ε`. Their edge is multiplied by the mean similarity over all their entries. `σ` and `ε`
+    are given as multiples of `1.4826 · median|E|`, which is a robust estimate of the residuals' standard
+    deviation.
+
+    Args:
+        E: The dense residuals `X − W @ H`.
+        adjacency: The symmetric matrix of edge weights, such as a result of `knn`.
+        on: `"W"` if the graph joins samples, or `"H"` if it joins features.
+        sigma: The width `σ`. The default is 2.
+        epsilon: The cut-off `ε`. The default is 4.
+
+    Returns:
+        The new adjacency matrix, as a SciPy sparse array, or as a `SparseMatrix` if an argument is traced.
+
+    Example:
+        ```python
+        adjacency = jnmf.graphs.error_graph(X - fit.W @ fit.H, jnmf.graphs.knn(X))
+        ```
     """
     side = side_of(on)
     nodes, E = Table.of(E)[1 + side], read_errors(E)

@@ -55,16 +55,28 @@ class Constant:
 
 
 class NMFLayer(eqx.Module):
-    """Maps one non-negative example to its coefficients in a learnable dictionary.
+    """An Equinox layer that maps one sample to its non-negative coefficients for learnable components.
 
-    The dictionary `H` is the absolute value of `weight`, within its constraints and with rows rescaled
-    as `factorize` would, so any Optax optimiser keeps it valid. The objective is not trained; to learn its
-    numbers, pass one to the call.
+    Calling the layer runs `jnmf.transform`, so gradients reach both its input and its components. The
+    components `H` are computed from the parameter `weight`: they are its absolute value, brought within any
+    constraints and rescaled as `factorize` would. They therefore stay valid under any Optax optimiser. The
+    numbers in the objective are not trained. To learn them, pass an objective to the call.
 
-    ```python
-    layer = jnmf.nn.NMFLayer.from_fit(jnmf.factorize(X, 10))
-    codes = jax.vmap(layer)(X)
-    ```
+    Args:
+        features: The number of features in a sample.
+        rank: The number of components.
+        objective: What the coefficients minimise, as for `factorize`.
+        key: A JAX random key or an integer seed, for the first components.
+        normalize: Whether the rows of `H` are held at unit length, as for `factorize`.
+
+    Attributes:
+        weight: The trainable parameter, rank x features.
+
+    Example:
+        ```python
+        layer = jnmf.nn.NMFLayer.from_fit(fit)
+        coefficients = jax.vmap(layer)(X)
+        ```
     """
 
     weight: Float[Array, "rank features"]
@@ -95,12 +107,19 @@ class NMFLayer(eqx.Module):
     def from_fit(
         cls, fit: Fit, objective: Objective | Term = FROBENIUS, *, normalize: str | None = "auto"
     ) -> "NMFLayer":
-        """Start from `fit.H`. Pass the `objective` and `normalize` of that fit."""
+        """Return a layer whose components start as those of a fit.
+
+        Args:
+            fit: The fit whose `H` to start from.
+            objective: The objective that it was fitted with.
+            normalize: The `normalize` that it was fitted with.
+        """
         layer = cls(fit.H.shape[1], len(fit.H), objective, key=None, normalize=normalize)
         return eqx.tree_at(lambda layer: layer.weight, layer, jnp.asarray(as_real(fit.H, "H")))
 
     @property
     def H(self) -> Float[Array, "rank features"]:
+        """The current components, rank x features."""
         H = feasible_for(self.objective(), H_SIDE)._replace(axis=None).enter(jnp.abs(self.weight))
         if self.norm is None:
             return H
@@ -109,6 +128,13 @@ class NMFLayer(eqx.Module):
     def __call__(
         self, x: Float[Array, " features"], objective: Objective | None = None, *, key: KeyLike = None
     ) -> Float[Array, " rank"]:
+        """Return the coefficients of one sample. For a batch of samples, use `jax.vmap(layer)`.
+
+        Args:
+            x: The sample, with one value for each feature. It may have negative values if the loss allows.
+            objective: An objective to use in place of the layer's own. Gradients reach its numbers.
+            key: It is ignored, and is accepted so that the layer fits into `equinox.nn.Sequential`.
+        """
         if jnp.shape(x) != self.weight.shape[1:]:
             raise ValueError(
                 f"The layer takes one example of shape {self.weight.shape[1:]}, not {jnp.shape(x)}. "

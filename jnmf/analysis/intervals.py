@@ -14,13 +14,20 @@ QUANTITIES = ("H", "W", "amounts", "proportions", "profiles")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Bootstrap:
-    """The result of `bootstrap`.
+    """The result of `bootstrap`: the factors of every resample, and the intervals that follow from them.
 
     Attributes:
-        model: The model that was resampled.
+        model: The `Model` that was resampled.
         W: The coefficients of each resample, repeats x samples x rank, in the model's order of components.
-        H: The components of each, repeats x rank x features.
+        H: The components of each resample, repeats x rank x features.
         matched: Whether each resample found each component again, repeats x rank.
+
+    Example:
+        ```python
+        resamples = jnmf.bootstrap(table, model, repeats=20)
+        low, high = resamples.interval("profiles", level=0.8)
+        print(resamples.found)
+        ```
     """
 
     model: Model
@@ -30,6 +37,7 @@ class Bootstrap:
 
     @property
     def repeats(self) -> int:
+        """The number of resamples."""
         return len(self.W)
 
     @property
@@ -41,9 +49,10 @@ class Bootstrap:
     def found(self) -> pd.Series:
         """For each component, the share of resamples that found it again.
 
-        That takes a cosine of 0.9 with it, and at most half the angle to the model's nearest other component.
-        For a refit it is the mean of `present` over the samples that use the component. It is NaN for a
-        component that the model does not use.
+        A resample finds a component if its own version has a cosine of at least 0.9 with it, and lies within
+        half the angle to the model's nearest other component. For a model from `refit`, this is instead the
+        mean of `present` over the samples that use the component. It is NaN for a component that the model
+        does not use.
         """
         if self.model.sparsity is None:
             share = self.matched.mean(axis=0)
@@ -63,11 +72,15 @@ class Bootstrap:
         return amounts if what == "amounts" else np.array([shares(one) for one in amounts])
 
     def interval(self, what: str, level: float = 0.9) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The low and the high end for each entry. They always enclose the model's own value.
+        """Return a confidence interval for each entry of one of the model's tables.
 
         Args:
-            what: `"H"`, `"W"`, `"amounts"`, `"proportions"` or `"profiles"`.
-            level: How often such an interval should hold the true value.
+            what: Which table of the `Model`: `"H"`, `"W"`, `"amounts"`, `"proportions"` or `"profiles"`.
+            level: The confidence level, which is how often such an interval should hold the true value.
+
+        Returns:
+            Two DataFrames shaped like that table, with the low and the high ends. They always enclose the
+            model's own values.
         """
         if not isinstance(what, str) or what not in QUANTITIES:
             raise ValueError(f"There are intervals for {listed(QUANTITIES)}, but not for {what!r}.")

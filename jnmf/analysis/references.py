@@ -81,15 +81,25 @@ def cosines(A: AnyArray, B: AnyArray) -> np.ndarray:
 def match(
     H: MatrixLike, reference: MatrixLike, *, unique: bool = False, max_absent: float = MAX_ABSENT
 ) -> pd.DataFrame:
-    """Each component's best known counterpart: a table of `component`, `match` and `cosine`.
-
-    A component that resembles none, such as one that is all zero, has no match and a cosine of zero.
+    """Find the known component that each learnt component most resembles, by cosine similarity.
 
     Args:
-        H: The components, rank x features, or a `Model`.
-        reference: The known ones, as for `refit`. They are compared over the features that both have.
-        unique: Use each known component at most once, in the pairing whose cosines have the largest sum.
-        max_absent: The largest share of the reference's features that `H` may lack.
+        H: The learnt components, as a `Model`, or as a table or an array of rank x features.
+        reference: The known components, as for `refit`. The two are compared over the features that both
+            have.
+        unique: Whether to use each known component at most once. The pairing whose cosines have the largest
+            sum is then chosen.
+        max_absent: The largest share of the reference's features that `H` may lack, a quarter by default.
+
+    Returns:
+        A DataFrame with a row for each learnt component, and the columns `component`, `match` and `cosine`. A
+        component that resembles none, or for which none is left, has NaN as its match and a cosine of zero.
+
+    Example:
+        ```python
+        catalogue = model.profiles().iloc[::-1].set_axis(["A", "B", "C"])
+        print(jnmf.match(model, catalogue))
+        ```
     """
     own = _as_frame(H, "H")
     non_negative(own, "H")

@@ -27,21 +27,46 @@ def refit(
     max_absent: float = MAX_ABSENT,
     allow_negative: bool = False,
 ) -> Model:
-    """Explain each sample by few of the known components, with exact zeros for the others.
+    """Explain each sample by a few known components, with coefficients of exactly zero for the others.
 
-    The model has the reference as its `H`, names included, and a row of `quality` for each sample.
+    Use it with a catalogue, such as known mutational signatures or the spectra of pure substances. A stepwise
+    search chooses the components for each sample separately.
+
+    The model that it returns has a table `quality`, with a row for each sample. Its columns are computed over
+    the sample's observed entries:
+
+    - `total`: the sum of the data.
+    - `components`: how many components the sample uses.
+    - `cosine`: the cosine between the data and the prediction.
+    - `unexplained`: the sum of the absolute residuals, as a share of that of the data.
+    - `loss`: the sample's part of the loss.
+    - `dispersion`: twice that loss for each degree of freedom. For counts, 1 means Poisson noise, and much
+      more suggests a component that the reference lacks.
 
     Args:
-        X: Samples x features, in any form that `Model.from_data` takes. NaN is missing.
-        reference: The known components x features: a table, an array or a `Model`. If it and `X` both name
-            their features, those are matched, and the table may be either way round.
-        objective: `kl()` for counts or `frobenius()` for measurements, with any weights.
-        sparsity: The log-likelihood that a component must add for a sample to use it, judged against that
-            sample's noise. More gives fewer components, and 0 keeps all that help.
-        layer: Of an AnnData: a layer to use in place of `X`, or `"raw"`.
-        max_absent: Features of the reference that `X` lacks are left out, with an `AbsentFeaturesWarning`.
-            If they are more than this share, that is a `NameMatchError`.
-        allow_negative: Accept negative entries in `X`, as noisy measurements have.
+        X: The data, samples x features, in any form that `Model.from_data` takes. NaN marks a missing entry.
+        reference: The known components x features, as a table, an array or a `Model`. If it and `X` both name
+            their features, they are matched by name, and the table may be either way round.
+        objective: `kl()` for counts, which is the default, or `frobenius()` for measurements. It may have
+            weights, but no penalty or constraint.
+        sparsity: How much a component must raise a sample's log-likelihood to be used in it, after allowing
+            for that sample's noise. The default is 6. A higher value gives fewer components, and 0 keeps all
+            that help.
+        layer: For an AnnData, the name of a layer to use in place of its `X`, or `"raw"`.
+        max_absent: The largest share of the reference's features that `X` may lack, a quarter by default.
+            They are left out, with an `AbsentFeaturesWarning`. More raise a `NameMatchError`.
+        allow_negative: Whether to accept negative entries in `X`, which noisy measurements can have.
+
+    Returns:
+        A `Model` whose `H` is the reference, with its names.
+
+    Example:
+        ```python
+        catalogue = model.profiles().set_axis(["A", "B", "C"])
+        explained = jnmf.refit(table, catalogue)
+        print(explained.amounts().head())
+        print(explained.quality.head())
+        ```
     """
     sparsity = float(scalar(sparsity, "sparsity"))
     table, objective, layer, _ = prepare_input(X, objective, layer)

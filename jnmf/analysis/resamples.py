@@ -40,20 +40,35 @@ def bootstrap(
     progress: bool | None = None,
     **options: Any,
 ) -> Bootstrap:
-    """Fit the model again to resamples of its data, for intervals on `H`, `W` and the amounts.
+    """Fit a model again to resamples of its data, to get confidence intervals for its factors.
 
-    Each fit starts from the model and holds what that held fixed. For a model from `refit`, `H` stays as it
-    is and each sample's components are chosen again.
+    Each fit starts from the model, and keeps fixed whatever the model kept fixed. For a model from `refit`,
+    `H` stays as it is and each sample's components are chosen again. A model with batches cannot be
+    resampled.
 
     Args:
-        X: The data that the model was fitted to, as it was given.
-        resample: `"rows"` gives the samples random weights, and takes each one's noise from the residuals.
-            `"counts"`, for KL, redraws each entry from a Poisson distribution.
-        block: For rows that are not independent: the number of consecutive ones that share a weight, or a
-            label for each row, such as its patient.
-        key: A JAX key or an integer. `None` is a fixed key.
-        progress: Whether to show a bar. The default is to do so on a terminal.
-        options: Those of `factorize` that the model was fitted with, such as `allow_negative`.
+        X: The data that the model was fitted to, as it was given then.
+        model: The `Model`.
+        repeats: The number of resamples.
+        resample: How the data is resampled. `"rows"` gives the samples random weights, and estimates the
+            noise in each sample's coefficients from its residuals. `"counts"`, which needs the loss `kl` and
+            whole numbers, redraws each entry from a Poisson distribution with that mean.
+        block: For `resample="rows"` with samples that are not independent. A number makes that many
+            consecutive samples share a weight, as suits a time series. A label for each sample, such as its
+            patient, makes samples with the same label share one. There must be at least five blocks.
+        key: A JAX random key or an integer seed. With `None`, every call draws the same resamples.
+        progress: Whether to show a progress bar. By default it is shown only on a terminal.
+        **options: The further arguments of `factorize` that the model was fitted with, such as
+            `allow_negative`.
+
+    Returns:
+        A `Bootstrap`, whose `interval` method gives the intervals.
+
+    Example:
+        ```python
+        resamples = jnmf.bootstrap(table, model, repeats=20)
+        low, high = resamples.interval("proportions")
+        ```
     """
     if not isinstance(model, Model):
         raise ValueError(f"model must be a jnmf.Model, as Model.from_data and refit give, not {model!r}.")

@@ -108,7 +108,19 @@ def _moved(mesh: Mesh | AbstractMesh, a: Array, spec: P | None = None) -> Array:
 
 
 class ShardedMatrix(Record):
-    """What `jnmf.shard` returns. Each leaf of `parts` is the devices' own, one after the other."""
+    """A matrix whose rows are split over several devices, as `shard` returns it.
+
+    Attributes:
+        parts: The data. Each of its arrays holds the devices' parts one after the other.
+        split: The mesh and the axes over which the rows are split.
+        shape: The numbers of rows and columns of the whole matrix.
+
+    Example:
+        ```python
+        sharded = jnmf.shard(X)
+        assert np.array_equal(sharded.gathered(), X)
+        ```
+    """
 
     parts: Array | SparseMatrix
     split: Split = eqx.field(static=True)
@@ -125,7 +137,10 @@ class ShardedMatrix(Record):
         return replace(self, parts=self.parts.astype(dtype))
 
     def gathered(self) -> HostMatrix:
-        """All of it, as a NumPy array or a SciPy matrix. Its devices must be this process's."""
+        """Return the whole matrix as a NumPy array or a SciPy matrix.
+
+        All its devices must belong to this process.
+        """
         parts, count = jax.device_get(self.parts), self.split.count
         if isinstance(parts, SparseMatrix):
             runs = (jax.tree.map(lambda a, i=i: np.split(a, count)[i], parts) for i in range(count))

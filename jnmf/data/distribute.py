@@ -23,18 +23,28 @@ from .stored import Stored, stored_bytes
 def shard(
     X: MatrixLike, mesh: Mesh | None = None, axis: str | Sequence[str] | None = None, *, pad: bool = False
 ) -> ShardedMatrix:
-    """Split the rows of `X` over devices, for `factorize` and `transform`, or as weights or a graph.
+    """Split the rows of a matrix over several devices, so that they share the work of one fit.
 
-    Under `jax.distributed` every process calls it, and reads only the rows of its own devices.
+    The result can be the data for `factorize` and `transform`, or the weights or the graph that go with such
+    data. Under `jax.distributed`, every process calls this function and reads only the rows for its own
+    devices.
 
     Args:
-        X: Dense or sparse, with any number of rows: an array, a memory map, an HDF5 dataset, an
-            AnnData, or any object that has a `shape` and gives rows as `X[start:stop]`.
-        mesh: Explicit or automatic. The default is that of `jax.set_mesh`, or else has all the
-            devices of all the processes.
-        axis: The mesh's axis, or axes, to split along. The default is all of them.
-        pad: Append empty rows to the data until the devices have equally many. JAX cannot keep an
-            array split otherwise, so without this such a fit ends by assembling `W` on every device.
+        X: A dense or sparse matrix with any number of rows. It may be an array, a memory map, an HDF5
+            dataset, an AnnData, or any object that has a `shape` and gives rows as `X[start:stop]`.
+        mesh: The `jax.sharding.Mesh` of the devices, with explicit or automatic axes. The default is the mesh
+            set by `jax.set_mesh`, or else one with all the devices of all the processes.
+        axis: The name of the mesh's axis to split along, or several names. The default is all of them.
+        pad: Whether to append empty rows until every device has equally many. JAX can keep an array split
+            only in equal parts, so with uneven parts a fit ends by assembling all of `W` on every device.
+
+    Returns:
+        A `ShardedMatrix`.
+
+    Example:
+        ```python
+        sharded = jnmf.shard(X)  # pass this to factorize in place of X
+        ```
     """
     if is_traced(X):
         raise ValueError("shard cannot take a traced X. Call it outside jit, vmap and grad.")

@@ -101,10 +101,23 @@ class Chunks(Record):
 
 
 class SparseMatrix(Record):
-    """A sparse matrix as a pytree: what `jnmf.prepare` returns. `values` is its one float leaf.
+    """A sparse matrix that can be passed to a function under `jax.jit`, as `prepare` returns it.
 
-    Its entries by column are listed as their `positions` in `values`. A frozen matrix, which never gets
-    weights or other values, has the `column_values` instead, and spares a fit its own copy of them.
+    The sizes of its arrays are rounded up, so that matrices of the same shape and a similar number of stored
+    entries share a compiled program.
+
+    Attributes:
+        shape: The numbers of rows and columns.
+        values: The stored entries, with padding, in an internal order. Derivatives are taken with respect to
+            this array.
+
+    Example:
+        ```python
+        import scipy.sparse
+
+        matrix = jnmf.prepare(scipy.sparse.csr_array(X))
+        doubled = matrix.with_values(2 * matrix.values).to_scipy()
+        ```
     """
 
     values: Slots
@@ -130,6 +143,11 @@ class SparseMatrix(Record):
         return self.column_values
 
     def with_values(self, values: Slots) -> "SparseMatrix":
+        """Return a matrix that stores other numbers in the same places.
+
+        Args:
+            values: An array with the shape and order of `self.values`.
+        """
         assert self.positions is not None
         return replace(self, values=values)
 
@@ -137,10 +155,16 @@ class SparseMatrix(Record):
         return self if dtype == self.dtype else self.with_values(self.values.astype(dtype))
 
     def todense(self, missing: ArrayLike = 0) -> Array:
+        """Return the matrix as a dense JAX array.
+
+        Args:
+            missing: The value for the entries that are not stored.
+        """
         slots = self.by_row.window(jnp.int32(0), self.shape)
         return take_slots(self.values, slots, missing)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
+        """Return the matrix as a SciPy CSR array."""
         values, rows, columns, counts = jax.device_get((self.values, *jax.tree.leaves(self.by_row)))
         stored = np.arange(columns.shape[1]) < counts[:, None]
         index = (np.repeat(rows, counts), columns[stored])

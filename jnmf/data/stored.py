@@ -26,10 +26,24 @@ SMALL_CELLS = 2**25
 
 
 def prepare(X: MatrixLike) -> Stored:
-    """Convert `X` once, to a pytree that can cross `jit` and is accepted wherever `X` is.
+    """Convert a matrix once to the form in which jnmf computes with it.
 
-    A SciPy matrix becomes a `SparseMatrix`, whose sizes are rounded up so that matrices of one
-    shape and similar fill share a compilation. Anything else becomes a JAX array.
+    The result is accepted wherever `X` is. Use it to pass a SciPy sparse matrix into a function under
+    `jax.jit`, or to avoid converting the same data for each of many fits. Names of rows and columns are
+    dropped.
+
+    Args:
+        X: A matrix in any form that `factorize` takes.
+
+    Returns:
+        A `SparseMatrix` if `X` is sparse, and a JAX array if it is dense. A result of `shard` stays as it is.
+
+    Example:
+        ```python
+        import scipy.sparse
+
+        prepared = jnmf.prepare(scipy.sparse.csr_array(X))
+        ```
     """
     return as_stored(as_matrix(X, "X", sharded=True), densify=False)
 

@@ -23,11 +23,24 @@ if TYPE_CHECKING:
 
 
 class Weights(Record):
-    """`Ω = (rowsᵀ columns) ∘ entries`, where a part that is `None` is all ones.
+    """The weights of a loss, in parts, so that no array as large as the data is needed.
 
-    `rows` and `columns` have one line per group: a single one for plain row and column weights,
-    several for a block hold-out. Where `entries` is sparse, its other cells are `background`, and
-    zero if that is `None`.
+    Functions in `jnmf.weights` return one, and every loss takes one as `weights=`. The weights of all the
+    entries are `(rows.T @ columns) * entries`, where a part that is `None` is all ones.
+
+    Attributes:
+        rows: Weights for the samples, groups x samples. There is one group for plain weights of rows and
+            columns, and there are several for a hold-out that hides different columns in different rows.
+        columns: Weights for the features, groups x features.
+        entries: Weights for single entries, as a dense or sparse matrix of samples x features.
+        background: If `entries` is sparse, the weight of the entries that it does not store. `None` is zero.
+        names: The names of the rows and columns, by which they are matched to those of the data.
+
+    Example:
+        ```python
+        train, test = jnmf.weights.holdout(X, 0.1)
+        hidden = np.asarray(test.entries) > 0
+        ```
     """
 
     rows: Float[Array, "groups samples"] | None = None

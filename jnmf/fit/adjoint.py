@@ -28,15 +28,25 @@ DEPENDENT_ROUNDINGS = 100
 
 @dataclass(frozen=True)
 class Implicit:
-    """Differentiate the conditions that hold at a solution. Memory does not grow with the steps.
+    """Differentiate a fit as a converged solution. This is the default `adjoint` of `factorize`.
 
-    The derivative of a loosely converged fit is poor, so the rule first polishes its own copy of
-    the factors. What the fit returns does not change.
+    The derivative comes from the conditions that hold at a minimum, so its memory does not grow with the
+    number of steps. A loosely converged fit would give a poor derivative, so a copy of the factors is first
+    converged further. The factors that the fit returns do not change.
 
-    Attributes:
-        tol: The `kkt` to polish to. The default is 1e-5 for a squared loss and otherwise 1e-4.
-        max_steps: The limit on polishing steps.
-        max_iterations: The limit on conjugate-gradient iterations.
+    Args:
+        tol: The `kkt` to which that copy is converged. The default is 1e-5 for the squared loss, and 1e-4 for
+            the others.
+        max_steps: The most steps to take for that.
+        max_iterations: The most conjugate-gradient iterations to take in the linear solve for the derivative.
+
+    Example:
+        ```python
+        def least_loss(X):
+            return jnmf.factorize(X, 3, adjoint=jnmf.Implicit(tol=1e-4)).value
+
+        slope = jax.grad(least_loss)(X)
+        ```
     """
 
     tol: float | None = None
@@ -49,9 +59,19 @@ class Implicit:
 
 @dataclass(frozen=True)
 class Unrolled:
-    """Take exactly `max_steps` steps, and differentiate through them, with checkpoints.
+    """Differentiate a fit through its steps, for a fit that is cut short on purpose.
 
-    This is the derivative of a truncated fit, start included.
+    With this `adjoint`, `factorize` takes exactly `max_steps` steps (100 by default) and does not use `tol`.
+    The derivative is that of those steps and of the start. Its memory grows with the number of steps. It
+    takes no arguments, and cannot be used with the solver `ALS`.
+
+    Example:
+        ```python
+        def loss_after_five_steps(X):
+            return jnmf.factorize(X, 3, max_steps=5, adjoint=jnmf.Unrolled()).value
+
+        gradient_of = jax.grad(loss_after_five_steps)  # a function of X
+        ```
     """
 
 

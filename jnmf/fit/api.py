@@ -56,29 +56,51 @@ def factorize(
 ) -> Fit:
     """Find non-negative `W` and `H` that minimise `objective(X, W, H)`, so that `X ≈ W @ H`.
 
+    Each row of `H` is a component, and each row of `W` holds one sample's coefficients for the components.
+    The function works under `jax.jit`, `jax.vmap` and `jax.grad`. To keep the names of the samples and
+    features, or to have NaN count as missing, use `Model.from_data`.
+
     Args:
-        X: Samples x features: a NumPy or JAX array, a SciPy sparse matrix, a table, an AnnData, or a
-            result of `io.read`, `prepare` or `shard`. float32 is kept; other types become JAX's default
-            float. Other arguments that carry names are aligned with those of `X`.
+        X: The data, samples x features. It may be a NumPy or JAX array, a SciPy sparse matrix, a pandas,
+            Polars or Arrow table, an AnnData, or a result of `io.read`, `prepare` or `shard`. float32 is
+            kept, and other types become JAX's default float. If `X` and another argument both have names for
+            their rows or columns, they are matched by name.
         rank: The number of components.
-        objective: A loss plus any penalties.
-        solver: `None` picks the fastest that can minimise the objective.
-        init: `"auto"`, `"nndsvd"`, `"random"` or `"spa"`; a pair `(W, H)` to start from; or an
-            earlier `Fit`, which is continued exactly.
-        key: A JAX key or an integer, for `init="random"`. `None` is a fixed key.
-        normalize: `"auto"` holds each row of `H` at unit length, as part of the problem, unless
-            the objective has its own hold on scale. `"H"` always does, and `None` never.
-        fixed: Known components: the first rows of `H`, with NaN in any entry to be learnt. A pair
-            `(W, H)` fixes entries of both factors; either may be `None`.
-        tol: Stop once `fit.kkt` is this small and the objective has levelled off, by a bound in
-            proportion. The default depends on the loss. With `0`, exactly `max_steps` steps are taken
-            and nothing more is done.
-        max_steps: The most steps to take in this call. The default depends on the solver.
-        adjoint: How the fit is differentiated.
-        allow_negative: Accept negative entries in `X`, as noisy measurements have.
+        objective: What to minimise: one loss plus any penalties and constraints. The default is
+            `frobenius()`.
+        solver: The algorithm, such as `HALS()`. The default is the fastest one that can minimise the
+            objective.
+        init: Where the fit starts. `"auto"` and `"nndsvd"` start from the leading singular vectors of `X`,
+            `"spa"` from the most extreme samples, and `"random"` from random numbers. A pair `(W, H)` is
+            taken as the start, and an earlier `Fit` is continued exactly where it stopped.
+        key: A JAX random key or an integer seed, for `init="random"`. With `None`, every call gets the same
+            start.
+        normalize: How the scale is divided between `W` and `H`. `"H"` holds each row of `H` at unit Euclidean
+            length throughout the fit, so that a penalty cannot be escaped by shrinking one factor and growing
+            the other. `"auto"` does the same unless the objective already sets the scale, as `bounds`,
+            `simplex` or an `l1` or `l2` penalty on each factor do. `None` leaves the scale free.
+        fixed: Known components, which become the first rows of `H` and are not changed. Any entry that is NaN
+            is learnt. A pair `(W, H)` fixes entries of both factors, and either of the two may be `None`.
+        tol: The fit stops once `fit.kkt` is this small and the objective has levelled off. A smaller value
+            makes both tests stricter. The default is 5e-3 for `frobenius`, 1e-2 for `huber` and losses of
+            your own, and 2e-2 for the others. With `0`, exactly `max_steps` steps are taken.
+        max_steps: The most steps to take in this call. A step updates `W` and then `H`. The default depends
+            on the solver.
+        adjoint: How derivatives of the fit are computed: `Implicit()` or `Unrolled()`.
+        allow_negative: Whether to accept negative entries in `X`, which noisy measurements can have.
+
+    Returns:
+        A `Fit`, which holds `W` and `H` and says how the fit ended.
 
     Raises:
-        ValueError: For bad input. Traced input that is bad sets `fit.status` instead.
+        ValueError: If an argument cannot be used. The values of traced arrays cannot be checked in advance,
+            so bad ones set `fit.status` to `Status.INVALID_INPUT` instead.
+
+    Example:
+        ```python
+        fit = jnmf.factorize(X, 3)
+        print(fit.W.shape, fit.H.shape, fit.converged)
+        ```
     """
     options: dict[str, Any] = {"solver": solver, "init": init, "key": key, "normalize": normalize}
     options |= {"fixed": fixed, "tol": tol, "max_steps": max_steps, "allow_negative": allow_negative}
@@ -125,26 +147,41 @@ def transform(
     allow_negative: bool = False,
     return_solved: bool = False,
 ) -> Any:
-    """The coefficients `W` that minimise `objective(X, W, H)` for given components `H`.
+    """Find the coefficients `W` that minimise `objective(X, W, H)` for given components `H`.
 
-    Unless a term couples the rows, each row's result is independent of the others. A row that
-    failed, such as a traced one holding NaN, is all NaN. Rows that are not solved within `max_steps`
-    are named in a warning.
+    Use it to express new samples in the components of a fit. Each sample's result is independent of the other
+    samples, unless a term such as a graph penalty joins them. Samples that are not solved within `max_steps`
+    are named in a `RuntimeWarning`. A sample for which the solve fails, such as a traced one that holds NaN,
+    gets NaN for all its coefficients.
 
     Args:
-        X: Samples x features, in any form that `factorize` takes.
-        H: The components, rank x features. If they and `X` both name their features, those are matched.
-        objective: As in `factorize`. Terms on `H` alone are constant, and ignored.
-        solver: One of your own. The built-in ones all lead to the same `W`, so the fastest stands in.
-        tol: The bound on each row's stationarity residual. The default depends on the loss.
+        X: The data, samples x features, in any form that `factorize` takes.
+        H: The components, rank x features. If `H` and `X` both name their features, they are matched by name.
+        objective: What to minimise, usually the objective of the fit. Terms on `H` alone are ignored.
+        solver: A solver of your own. The built-in ones all lead to the same `W`, so the fastest is used in
+            place of any of them.
+        tol: How near each sample must come to its optimum, on the scale of `Fit.kkt`. The default is 1e-4 for
+            `frobenius`, 1e-3 for `huber` and 5e-3 for the other losses.
         max_steps: The most iterations to take.
-        same_rows: Confirms that entry weights, row weights or a sample graph in `objective` were
-            built for this `X`. Without it they are refused, as those of a fit mean nothing here.
-        typical: The coefficients of a typical sample, such as `fit.W.mean(axis=0)`, towards whose shape
-            missing cells are drawn. The default is equal shares of all the components.
-        allow_negative: Accept negative entries in `X`.
-        return_solved: Return `(W, solved)`, with a flag for each row in place of the warning, which
-            traced input cannot give.
+        same_rows: Set this to confirm that any weights, graph or other values for particular samples in
+            `objective` were built for this `X`. Otherwise they are refused, because those of the training
+            samples mean nothing for new ones.
+        typical: The coefficients of a typical sample, such as `fit.W.mean(axis=0)`. The predictions for
+            missing entries are drawn weakly towards the shape of that sample. The default is equal shares of
+            all the components.
+        allow_negative: Whether to accept negative entries in `X`, which noisy measurements can have.
+        return_solved: Whether to return a flag for each sample in place of the warning. Use it under
+            `jax.jit`, where no warning can be given.
+
+    Returns:
+        The coefficients `W`, samples x rank. With `return_solved=True`, the pair `(W, solved)`, where
+        `solved` says for each sample whether it reached the tolerance.
+
+    Example:
+        ```python
+        new_samples = X[::-1]
+        W = jnmf.transform(new_samples, fit.H)
+        ```
     """
     components = Table.of(H)
     H = as_real(components.X, "H")

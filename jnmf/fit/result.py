@@ -22,7 +22,14 @@ from .stopping import CHECKS
 
 
 class Status(enum.IntEnum):
-    """How a fit ended."""
+    """How a fit ended, as given by `Fit.status`. It is an integer enumeration.
+
+    Example:
+        ```python
+        if fit.status == jnmf.Status.MAX_STEPS:
+            fit = jnmf.factorize(X, 3, init=fit)
+        ```
+    """
 
     CONVERGED = 0
     """It is settled: `kkt` is within `tol`, and the last half of the steps gained next to nothing."""
@@ -44,24 +51,46 @@ def status_of(score: Score, settled: Flag, diverged: Flag) -> Count:
 
 
 class History(NamedTuple):
-    """The objective at each convergence check."""
+    """The course of a fit, as given by `Fit.history`.
+
+    The objective is recorded whenever convergence is checked. That is every 10 steps at first, and less often
+    after the first 100.
+
+    Attributes:
+        steps: The number of steps that had been taken at each check.
+        values: The value of the objective at each check.
+
+    Example:
+        ```python
+        steps, values = fit.history
+        ```
+    """
 
     steps: Int[Array, " checks"]
     values: Float[Array, " checks"]
 
 
 class Fit(Record):
-    """The result of `factorize`: `X ≈ W @ H`. It is a pytree, so it can leave `jit` and `vmap`.
+    """The result of `factorize`: factors for which `X ≈ W @ H`, and how the fit ended.
+
+    It is a JAX pytree, so a function under `jax.jit` or `jax.vmap` can return it.
 
     Attributes:
         W: The coefficients, samples x rank.
         H: The components, rank x features.
-        value: `objective(X, W, H)`.
-        loss: The misfit on the observed cells, without penalties.
-        kkt: The scale-free stationarity residual, which `tol` bounds.
-        steps: How many steps were taken, including those of a fit that this one continued.
-        dispersion: Under `negative_binomial("estimate")`, the estimate. Otherwise it is `None`.
-        state: Opaque; it lets `factorize(..., init=fit)` continue exactly.
+        value: The value of the whole objective, `objective(X, W, H)`.
+        loss: The value of the loss alone, over the observed entries and without penalties.
+        kkt: How far the factors are from meeting the Karush-Kuhn-Tucker conditions for a minimum. It does not
+            depend on the units of `X`, it is zero at a stationary point, and `tol` bounds it.
+        steps: How many steps were taken, including those of any fit that this one continued.
+        dispersion: The estimated dispersion under `negative_binomial("estimate")`, and otherwise `None`.
+        state: The solver's internal state, which lets `factorize(..., init=fit)` continue exactly.
+
+    Example:
+        ```python
+        residual = X - fit.W @ fit.H
+        print(fit.status.name, fit.steps, fit.loss)
+        ```
     """
 
     W: Float[Array, "samples rank"]
@@ -91,22 +120,30 @@ class Fit(Record):
 
     @property
     def status(self) -> Status:
-        """A `Status`; when traced or batched, an integer array that compares with one."""
+        """How the fit ended, as a `Status`.
+
+        For a traced or batched fit it is an integer array, which can be compared with a `Status`.
+        """
         return Status(int(self._status)) if self._single else self._status  # type: ignore[return-value]
 
     @property
     def converged(self) -> bool:
+        """Whether the status is `Status.CONVERGED`."""
         return self.status == Status.CONVERGED
 
     @property
     def dead(self) -> Bool[Array, " rank"] | Flag:
-        """Which components add nothing to `W @ H`."""
+        """For each component, whether it adds nothing to `W @ H` because it or its coefficients are all zero.
+        """
         used, shaped = ((readable(F) > 0).any(axis) for F, axis in [(self.W, -2), (self.H, -1)])
         return ~(used & shaped) if is_traced((used, shaped)) else ~(np.asarray(used) & np.asarray(shaped))
 
     @property
     def history(self) -> History:
-        """When traced or batched it has a fixed length, padded with step -1 and value NaN."""
+        """The objective at each convergence check, as a `History`.
+
+        For a traced or batched fit it has a fixed length, and is padded with step -1 and value NaN.
+        """
         xp: ModuleType = jnp if is_traced((self.steps, self._history)) else np
         last = xp.asarray(self.steps)[..., None]
         checks, before = (

@@ -15,10 +15,21 @@ def numbered(what: str, names: Collection[object]) -> str:
 
 
 class EntryError(ValueError):
-    """The entry at `index` of the argument named `array` cannot be used.
+    """An entry of an array cannot be used, for example because it is negative. It is a `ValueError`.
 
-    `fault` says what it is, such as "negative" or "NaN". `template` is the message, with gaps for the
-    `{entry}` and for the way to `{allow_negative}` values, which other layers may word differently.
+    Attributes:
+        array: The name of the argument that holds the entry, such as `"X"`.
+        index: The position of the entry, counting from 0.
+        fault: What is wrong with it, such as `"negative"` or `"NaN"`.
+        template: The message, with the placeholders `{entry}` and `{allow_negative}` still to be filled in.
+
+    Example:
+        ```python
+        try:
+            jnmf.factorize(X - 1, 3)
+        except jnmf.EntryError as error:
+            print(error.array, error.index, error.fault)
+        ```
     """
 
     def __init__(self, array: str, index: Iterable[int], fault: str, template: str) -> None:
@@ -33,7 +44,22 @@ class EntryError(ValueError):
 
 
 class NameMatchError(ValueError):
-    """Two arguments cannot be aligned, since these `names` of `what` are "absent" or "repeated"."""
+    """The rows or columns of two arguments cannot be matched by name. It is a `ValueError`.
+
+    Attributes:
+        what: What was to be matched, such as `"features"`.
+        fault: `"absent"` if some names were not found, or `"repeated"` if some appear more than once.
+        names: Those names.
+        advice: Any further explanation that the message gives.
+
+    Example:
+        ```python
+        try:
+            model.transform(table.iloc[:, :5])
+        except jnmf.NameMatchError as error:
+            print(error.fault, error.names)
+        ```
+    """
 
     def __init__(self, what: str, fault: str, names: Collection[object], advice: str = "") -> None:
         super().__init__(what, fault, names, advice)
@@ -46,7 +72,23 @@ class NameMatchError(ValueError):
 
 
 class AbsentFeaturesWarning(RuntimeWarning):
-    """New data lacks these `names` of a model's features, which count as missing."""
+    """The data lacks some features of a model or a reference, and the others are used without them.
+
+    It is a `RuntimeWarning`.
+
+    Attributes:
+        names: The names of the absent features.
+        note: The message.
+
+    Example:
+        ```python
+        import warnings
+
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            jnmf.match(model.profiles().drop(columns="gene0"), model)
+        print(caught[0].message.names)
+        ```
+    """
 
     def __init__(self, names: Collection[object], note: str) -> None:
         super().__init__(names, note)
@@ -57,7 +99,26 @@ class AbsentFeaturesWarning(RuntimeWarning):
 
 
 class UnobservedWarning(RuntimeWarning):
-    """These `rows` and `columns` of `X` have no observed cell. They are given by name, or else by number."""
+    """Some rows or columns of the data have no observed entry, so nothing can be learnt about them.
+
+    The factors hold zeros there, unless a penalty or a constraint moves them. It is a `RuntimeWarning`.
+
+    Attributes:
+        rows: The rows in which every entry is missing.
+        columns: The columns in which every entry is missing.
+        named: Whether they are given by name. Otherwise they are given by number, counting from 0.
+
+    Example:
+        ```python
+        import warnings
+
+        weights = np.ones_like(X)
+        weights[4] = 0
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            jnmf.factorize(X, 3, jnmf.frobenius(weights))
+        print(caught[0].message.rows)
+        ```
+    """
 
     def __init__(self, rows: Collection[object], columns: Collection[object], named: bool = False) -> None:
         super().__init__(rows, columns, named)

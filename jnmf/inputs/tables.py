@@ -25,7 +25,21 @@ class NamedGraph(scipy.sparse.csr_array):
 
 
 class Table(NamedTuple):
-    """A matrix with its labels, which are `None` if it has none, and `notes` on how it was read."""
+    """A matrix with the names of its rows and columns, as `jnmf.io.read` returns it.
+
+    Attributes:
+        X: The numbers, samples x features, dense or sparse.
+        samples: The names of the rows as a pandas `Index`, or `None` if they have none.
+        features: The names of the columns as a pandas `Index`, or `None` if they have none.
+        notes: Remarks on how the file was read, such as which columns were taken as names.
+
+    Example:
+        ```python
+        table.T.to_csv("genes_by_samples.csv")
+        data = jnmf.io.read("genes_by_samples.csv").T
+        print(data.samples[:3], data.features[:3])
+        ```
+    """
 
     X: MatrixLike
     samples: "pd.Index | None" = None
@@ -55,6 +69,7 @@ class Table(NamedTuple):
 
     @property
     def T(self) -> "Table":
+        """The transposed table, in which the samples and the features have changed places."""
         return Table(self.X.T, self.features, self.samples, self.notes)
 
     def in_order(self, wanted: Names, what: str) -> MatrixLike:

@@ -8,7 +8,21 @@ from ..inputs import SparseIndexError
 
 
 class ReadError(ValueError):
-    """The file at `path` cannot be read, for this `reason`."""
+    """A file cannot be read. It is a `ValueError`, and the base class of the other errors about files.
+
+    Attributes:
+        path: The file.
+        reason: What is wrong, in words.
+
+    Example:
+        ```python
+        try:
+            pd.DataFrame({"name": ["a", "b"]}).to_json("names.json")
+            jnmf.io.read("names.json")
+        except jnmf.io.ReadError as error:
+            print(error.path, error.reason)
+        ```
+    """
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -20,7 +34,23 @@ class ReadError(ValueError):
 
 
 class AmbiguousFileError(ReadError):
-    """The file can be read in two ways, and the argument named `option` settles which."""
+    """A file could be read in two ways, and an argument of `read` must decide between them.
+
+    Attributes:
+        path: The file.
+        reason: What is wrong, in words.
+        option: The name of that argument.
+
+    Example:
+        ```python
+        with open("doses.csv", "w") as file:
+            file.write("name;low;high\na;1,250;2,500\nb;3,750;5,000\n")  # thousands, or decimals?
+        try:
+            jnmf.io.read("doses.csv")
+        except jnmf.io.AmbiguousFileError as error:
+            print(error.option)
+        ```
+    """
 
     def __init__(self, reason: str, option: str = "") -> None:
         super().__init__(reason)
@@ -28,7 +58,24 @@ class AmbiguousFileError(ReadError):
 
 
 class ChoiceError(ReadError):
-    """The argument named `option` has a `value` that is not among the file's `choices`."""
+    """An argument of `read` has a value that is not available, such as a sheet that the workbook lacks.
+
+    Attributes:
+        path: The file.
+        reason: What is wrong, in words.
+        option: The name of the argument.
+        value: The value that it was given.
+        choices: The values that it can have.
+
+    Example:
+        ```python
+        table.to_excel("counts.xlsx", sheet_name="counts")
+        try:
+            jnmf.io.read("counts.xlsx", sheet="spectra")
+        except jnmf.io.ChoiceError as error:
+            print(error.choices)
+        ```
+    """
 
     def __init__(
         self, reason: str, option: str = "", value: object = None, choices: Sequence[str] = ()
@@ -38,7 +85,24 @@ class ChoiceError(ReadError):
 
 
 class CellError(ReadError):
-    """A cell holds `text` in place of a number. Its `line` and `column` count from 1."""
+    """A cell of a table holds text where a number is needed.
+
+    Attributes:
+        path: The file.
+        reason: What is wrong, in words.
+        line: The line of the cell, counting from 1.
+        column: Its column, counting from 1.
+        text: What it holds.
+
+    Example:
+        ```python
+        table.astype(object).replace(X.max(), "high").to_csv("counts.csv")
+        try:
+            jnmf.io.read("counts.csv")
+        except jnmf.io.CellError as error:
+            print(error.line, error.column, error.text)
+        ```
+    """
 
     def __init__(self, reason: str, line: int = 0, column: int = 0, text: str = "") -> None:
         super().__init__(reason)
@@ -46,11 +110,42 @@ class CellError(ReadError):
 
 
 class DamagedFileError(ReadError):
-    """The file is cut short, contradicts itself, or is not of the kind that its name says."""
+    """A file is cut short, contradicts itself, or is not of the kind that its name says.
+
+    Attributes:
+        path: The file.
+        reason: What is wrong, in words.
+
+    Example:
+        ```python
+        table.to_csv("counts.npz")  # text, under the name of a NumPy archive
+        try:
+            jnmf.io.read("counts.npz")
+        except jnmf.io.DamagedFileError as error:
+            print(error.reason)
+        ```
+    """
 
 
 class FileTooLargeError(ReadError):
-    """The file declares a `size` past the `limit`: in cells for a sheet, and otherwise in bytes."""
+    """A file holds, or claims to hold, more data than there is room for.
+
+    Attributes:
+        path: The file.
+        reason: What is wrong, in words.
+        size: The size that it would take, in cells for a sheet of a workbook and otherwise in bytes. It is
+            zero if that is not known.
+        limit: The greatest size that is allowed, in the same unit.
+
+    Example:
+        ```python
+        np.save("counts.npy", X)
+        try:
+            data = jnmf.io.read("counts.npy")
+        except jnmf.io.FileTooLargeError:
+            data = jnmf.io.read("counts.npy", stream=True)
+        ```
+    """
 
     def __init__(self, reason: str, size: int = 0, limit: int = 0) -> None:
         super().__init__(reason)

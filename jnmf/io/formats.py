@@ -40,32 +40,54 @@ def read(
     prefix: str | None = None,
     stream: bool = False,
 ) -> Table:
-    """Read a matrix with its labels, one row per sample. Empty cells become NaN.
+    """Read a matrix from a file, with the names of its rows and columns.
 
-    A table's layout is worked out from its content, and recorded in `notes`. Where it could be read
-    in two ways, the error names the argument that settles it.
+    It reads CSV, TSV and GCT files (also gzipped), Excel workbooks (xlsx), NumPy's npy and npz, Matrix Market
+    (mtx), AnnData's h5ad, and 10x Genomics output as an h5 file or a folder. Empty cells become NaN. Rows are
+    taken to be samples, so use the result's `T` if your file has its samples in columns. 10x output comes as
+    cells x genes.
+
+    The layout of a table is worked out from its content, and is recorded in the result's `notes`. If a file
+    could be read in two ways, the error names the argument that decides between them.
 
     Args:
-        header: Whether a table's first row names the columns.
-        labels: The columns that name its rows: how many of the first, or their names.
-        join_labels: Join several of those into one name. Otherwise they are the levels of a `MultiIndex`.
-        drop: The names of columns to leave out. One with no heading is named like `"column 3"`.
-        skip: The lines to leave out: how many of the first, or their numbers, from 1.
-        decimal: Its decimal mark, `"."` or `","`.
-        encoding: Of a text file.
-        sheet: Of a workbook.
-        layer: Of an h5ad file, or `"raw"`.
-        genome: The one to keep, of a 10x h5 file that has several.
-        gex_only: Keep only the genes of 10x output that also has antibodies, peaks or guides.
-        feature_types: The types to keep in place of that, such as `"Antibody Capture"`.
-        var_names: What names the features of 10x output.
-        make_unique: Add its gene's id to a symbol that several genes share.
-        prefix: What precedes `matrix.mtx`, in a folder with the 10x output of several samples.
-        stream: Leave the matrix in the file, for `factorize_stream` or `shard`. That takes npy,
-            h5ad and 10x h5 files.
+        path: The file, or a 10x folder.
+        header: Whether the first row of a table names its columns. By default this is worked out.
+        labels: The columns of a table that name its rows, as the number of leading columns or as their names.
+            By default they are worked out.
+        join_labels: Whether to join several such columns into one name for each row. Otherwise they become
+            the levels of a pandas `MultiIndex`.
+        drop: The names of columns to leave out of a table. A column without a heading has a name like
+            `"column 3"`.
+        skip: The lines to leave out of a table, as the number of leading lines or as a list of line numbers,
+            counting from 1.
+        decimal: The decimal mark of a table, `"."` or `","`. By default it is worked out.
+        encoding: The encoding of a text file.
+        sheet: The name of the sheet to read from a workbook.
+        layer: The name of the layer to read from an h5ad file in place of its `X`, or `"raw"`.
+        genome: The genome to keep from a 10x h5 file that has several.
+        gex_only: Whether to keep only the genes of 10x output that also has antibodies, peaks or guides.
+        feature_types: The types of 10x features to keep instead, such as `"Antibody Capture"`.
+        var_names: What names the features of 10x output, `"gene_symbols"` or `"gene_ids"`.
+        make_unique: Whether to add the gene's id to a symbol that several genes share.
+        prefix: In a folder with the 10x output of several samples, the part of the file name before
+            `matrix.mtx` that picks one of them.
+        stream: Whether to leave the matrix on disk, for `factorize_stream` or `shard` to read in blocks. This
+            works for npy, h5ad and 10x h5 files.
+
+    Returns:
+        A `Table`, which can be passed as the data to `Model.from_data`, `factorize` and the other functions.
 
     Raises:
-        ReadError: Or one of its subclasses, if the file exists but cannot be read as it is.
+        FileNotFoundError: If there is nothing at `path`.
+        ReadError: If the file exists but cannot be read as it is. A subclass may say more about why.
+
+    Example:
+        ```python
+        table.to_csv("counts.csv")
+        data = jnmf.io.read("counts.csv")
+        print(data.X.shape, data.notes)
+        ```
     """
     path = Path(path)
     if not path.exists():

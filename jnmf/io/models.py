@@ -35,9 +35,22 @@ BY_NAME = {build.__name__: build for build in BUILDERS.values()}
 
 
 def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None = None) -> None:
-    """Write a `Model`, or a `Fit` with its `objective`. An interrupted write changes nothing.
+    """Write a model to a file, with its factors, its names and its objective.
 
-    A function of your own is saved only by name, and a class by its name and fields. `load` asks for them.
+    The file is a NumPy npz archive that holds no code. A function of your own in the objective is therefore
+    saved only by its name, and a class by its name and its fields, and `load` needs to be given them. If the
+    writing is interrupted, any earlier file at `path` is left as it was.
+
+    Args:
+        path: The file to write.
+        model: A `Model`, or a `Fit`.
+        objective: For a `Fit`, the objective that it minimised. A `Model` already has its own.
+
+    Example:
+        ```python
+        jnmf.save("model.npz", model)
+        jnmf.save("fit.npz", fit, jnmf.frobenius())
+        ```
     """
     if isinstance(model, Fit):
         objective = objective or getattr(model, "objective", None)
@@ -104,9 +117,25 @@ def save(path: PathLike, model: Model | Fit, objective: Objective | Term | None 
 
 
 def load(path: PathLike, functions: dict[str, Callable[..., object]] | None = None) -> Model:
-    """Read what `save` wrote. `functions` gives back your functions and classes by name.
+    """Read a model from a file that `save` wrote.
 
-    Without them the factors still load, and only using the objective is an error.
+    Args:
+        path: The file to read.
+        functions: Any functions and classes of your own that the objective uses, by their names, such as
+            `{"roughness": roughness}`. Without them the factors still load, but using the objective is an
+            error.
+
+    Returns:
+        A `Model`, also if a `Fit` was saved. That is then its `fit`.
+
+    Raises:
+        ReadError: If the file is damaged, is not a model, or needs a newer version of jnmf.
+
+    Example:
+        ```python
+        jnmf.save("model.npz", model)
+        loaded = jnmf.load("model.npz")
+        ```
     """
     content = io.BytesIO(Path(path).read_bytes())
     with naming(Path(path)):

@@ -22,14 +22,32 @@ def factorize_anndata(
     key_added: str = "nmf",
     **options: Any,
 ) -> Model:
-    """Factorize an AnnData, and fill `obsm["X_nmf"]`, `varm["nmf_components"]` and `uns["nmf"]`.
+    """Factorize an AnnData, and store the result in it, where scanpy's functions can find it.
+
+    The coefficients go into `adata.obsm["X_nmf"]`. The components go into `adata.varm["nmf_components"]`, as
+    genes x rank. The parameters and how the fit ended go into `adata.uns["nmf"]`.
 
     Args:
-        layer: A layer to use in place of `X`, or `"raw"`.
-        mask_var: The genes to use: a boolean array or a column of `var`, such as
-            `"highly_variable"`. The others get zero in `varm`.
-        key_added: Replaces `nmf` in those names.
-        options: As for `Model.from_data`, such as `batch="donor"` for a column of `obs`.
+        adata: The AnnData, cells x genes. It is changed in place.
+        rank: The number of components.
+        objective: What to minimise, as for `factorize`.
+        layer: The name of a layer to use in place of `adata.X`, or `"raw"`.
+        mask_var: Which genes to use, as a boolean array or the name of a column of `var`, such as
+            `"highly_variable"`. The other genes get zeros in `varm`.
+        key_added: The word to use in place of `nmf` in those three names.
+        **options: Further arguments for `Model.from_data`, such as `batch="donor"` for a column of `obs`.
+
+    Returns:
+        The `Model`.
+
+    Example:
+        ```python
+        import anndata
+
+        adata = anndata.AnnData(table)
+        model = jnmf.factorize_anndata(adata, 3)
+        print(adata.obsm["X_nmf"].shape)
+        ```
     """
     model = Model.from_data(adata, rank, objective, layer=layer, mask_var=mask_var, **options)
     fit, chosen = model.fit, model.preparation.chosen

@@ -51,18 +51,36 @@ def _with_spelling(objective: Objective, features: pd.Index | None) -> Objective
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """A fit with its objective and its labels: what `save` writes, and `load` returns.
+    """A fit together with its objective and the names of its samples, features and components.
+
+    It gives the factors as pandas tables and in the units of the data, and it transforms new samples. You get
+    one from `Model.from_data`, `refit` or `load`, or as the `model` of a result. To label a fit that you
+    already have, call `Model(fit, objective, samples, features)`.
 
     Attributes:
-        layer: The layer of an AnnData that it was fitted to, which `transform` takes from new data too.
-        names: Those of the components, if they have any.
-        quality: A table with a row for each sample, on how well that is fitted. `refit` makes one.
-        preparation: Which features were `chosen`, and the `scales` that they were divided by.
-        fixed: What was held fixed in the fit, if anything: a pair shaped like `W` and `H`, with NaN in the
-            entries that were learnt. Either may be `None`.
-        sparsity: That of the `refit` that made it, which `transform` then applies to new samples.
-        batch: The batch of each sample, if it was fitted with `batch=`.
-        batch_factors: For each batch and feature, the factor by which `W @ H` is multiplied in that batch.
+        fit: The `Fit`, with the factors as bare arrays.
+        objective: The `Objective` that was minimised.
+        samples: The names of the samples, or `None`.
+        features: The names of the features, or `None`.
+        layer: The layer of an AnnData that was fitted, which `transform` takes from new data too.
+        names: The names of the components, or `None`.
+        quality: For a model from `refit`, a table of how well each sample is fitted. Otherwise `None`.
+        preparation: What was done to the data before the fit. Its `chosen` marks the features that were used,
+            and its `scales` holds what each was divided by. Either is `None` if that was not done.
+        fixed: The entries that were held fixed, or `None`. It is a pair of arrays shaped like `W` and `H`,
+            with NaN in the entries that were learnt. Either of the two may be `None`.
+        sparsity: For a model from `refit`, the `sparsity` that was used. `transform` applies it too.
+        batch: The batch of each sample, if the model was fitted with `batch=`.
+        batch_factors: For such a model, a table of batches x features, with the number by which the
+            prediction `W @ H` is multiplied for that feature in that batch.
+
+    Example:
+        ```python
+        model = jnmf.Model.from_data(table, 3)
+        markers = model.top_features(5)
+        shares = model.proportions()
+        new_shares = model.proportions(model.transform(table))
+        ```
     """
 
     fit: Fit
@@ -123,16 +141,23 @@ class Model:
         batch: MatrixLike = None,
         **options: Any,
     ) -> Self:
-        """Factorize a table, an AnnData, a result of `jnmf.io.read`, or a bare matrix. NaN is missing.
+        """Factorize labelled data, and return the `Model`. It warns if the fit did not converge.
 
         Args:
-            layer: Of an AnnData: a layer to use in place of `X`, or `"raw"`.
-            mask_var: The features to use: a boolean array, or a column of an AnnData's `var`.
-            variable_genes: Of those, keep this many: the ones whose counts vary most beyond Poisson noise.
-            unit_variance: Divide each feature by its standard deviation.
-            batch: A label for each sample, or the name of a column of them: of an AnnData's `obs`, or of a
-                table's index. The batches share the components, and each gets a factor for each feature.
-            options: Those of `factorize`, and `restarts` and `progress` as in `sweep`.
+            data: The data, samples x features: a pandas, Polars or Arrow table, an AnnData, a result of
+                `jnmf.io.read`, or a dense or sparse matrix. NaN marks a missing entry.
+            rank: The number of components.
+            objective: What to minimise, as for `factorize`.
+            layer: For an AnnData, the name of a layer to use in place of its `X`, or `"raw"`.
+            mask_var: Which features to use, as a boolean array or the name of a column of an AnnData's `var`.
+            variable_genes: How many of those features to keep. The ones kept are those whose counts vary most
+                beyond Poisson noise.
+            unit_variance: Whether to divide each feature by its standard deviation before fitting.
+            batch: The batch of each sample, as a sequence of labels, or as the name of a column of an
+                AnnData's `obs` or of a level of a table's index. The batches share the components, and each
+                batch gets its own multiplier for each feature.
+            **options: Further arguments for `factorize`. Also `restarts`, the number of starts to keep the
+                best of, and `progress`, for a progress bar.
         """
         prepared = prepare_input(data, objective, layer, mask_var, variable_genes, unit_variance)
         labels = None if batch is None else read_batch(batch, data, prepared.table)
@@ -160,15 +185,17 @@ class Model:
 
     @property
     def components(self) -> pd.Index:
-        """The `names`, or else nmf0, nmf1 and so on."""
+        """The names of the components. They are `nmf0`, `nmf1` and so on, unless the model has `names`."""
         return pd.Index([f"nmf{k}" for k in range(len(self.fit.H))]) if self.names is None else self.names
 
     @property
     def W(self) -> pd.DataFrame:
+        """The coefficients as they were fitted, in a DataFrame of samples x components."""
         return pd.DataFrame(np.asarray(self.fit.W), self.samples, self.components)
 
     @property
     def H(self) -> pd.DataFrame:
+        """The components as they were fitted, in a DataFrame of components x features."""
         return pd.DataFrame(np.asarray(self.fit.H), self.components, self.features)
 
     def _unscaled_H(self) -> np.ndarray:
@@ -176,10 +203,16 @@ class Model:
         return np.asarray(self.fit.H, float) * (1 if scales is None else scales[None])
 
     def amounts(self, W: pd.DataFrame | None = None) -> pd.DataFrame:
-        """How much of each sample's total each component accounts for, in the units of the data.
+        """Return how much of each sample's total each component accounts for, in the units of the data.
 
-        `amounts() @ profiles()` predicts the data, without any batch effect. For new samples, pass the result
-        of `transform`.
+        For counts, this is the number of counts that are attributed to the component.
+        `amounts() @ profiles()` predicts the data, without any batch effect.
+
+        Args:
+            W: The coefficients of new samples, from `transform`. The default is the model's own.
+
+        Returns:
+            A DataFrame of samples x components.
         """
         table = Table.of(self.W if W is None else W)
         coefficients = np.asarray(table.in_order(Names(None, self.components), "W"), float)
@@ -191,20 +224,39 @@ class Model:
         return pd.DataFrame(coefficients * self._unscaled_H().sum(axis=1), table.samples, self.components)
 
     def proportions(self, W: pd.DataFrame | None = None) -> pd.DataFrame:
-        """The `amounts` as shares of each sample's, which sum to one unless they are all zero."""
+        """Return each sample's `amounts` as shares, which sum to one unless they are all zero.
+
+        Args:
+            W: The coefficients of new samples, from `transform`. The default is the model's own.
+
+        Returns:
+            A DataFrame of samples x components.
+        """
         amounts = self.amounts(W)
         return pd.DataFrame(shares(amounts.to_numpy()), amounts.index, amounts.columns)
 
     def profiles(self) -> pd.DataFrame:
-        """Each component as shares of the features, in the units of the data. They sum to one."""
+        """Return each component as shares of the features that sum to one, with any scaling undone.
+
+        Returns:
+            A DataFrame of components x features.
+        """
         return pd.DataFrame(shares(self._unscaled_H()), self.components, self.features)
 
     def top_features(self, n: int = 10) -> pd.DataFrame:
-        """Up to `n` features for each component, with those that most set it apart first.
+        """Return the features that most set each component apart from the others.
 
-        The `score` is `log₂((p + 1/m) / (q + 1/m))`, where `p` is the feature's share of that row of `H`,
-        `q` is its mean share of the other rows, and `m` counts the features. Under a weighted squared error,
-        features are measured in their typical uncertainty. The column `share` is from `profiles`.
+        A feature's score is `log₂((p + 1/m) / (q + 1/m))`. Here `p` is its share of that row of `H`, `q` is
+        its mean share of the other rows, and `m` is the number of features. Under a weighted squared or Huber
+        loss, each feature is first divided by its typical uncertainty.
+
+        Args:
+            n: The most features to list for each component.
+
+        Returns:
+            A DataFrame with a row for each listed feature. Its columns are the `component`, the feature's
+            `rank` in that component's list (1 is the highest score), the `feature`, its `score`, and its
+            `share` in `profiles()`.
         """
         return top_features(np.asarray(self.fit.H), self.objective.loss, self.profiles(), n)
 
@@ -228,9 +280,15 @@ class Model:
     def prepared(
         self, data: MatrixLike, *, layer: str | None = None, max_absent: float = MAX_ABSENT
     ) -> Table:
-        """`data` as the model was fitted to it: its layer, its features in their order, and their scaling.
+        """Return `data` as the model sees it, with the model's layer, order of features and scaling.
 
-        Features that it lacks are NaN, and are named in the `notes`. The arguments are those of `transform`.
+        Args:
+            data: Samples x features, in any form that `from_data` takes.
+            layer: For an AnnData, the layer to use, as for `transform`.
+            max_absent: The largest share of the model's features that `data` may lack.
+
+        Returns:
+            A `jnmf.io.Table`. Features that `data` lacks are NaN, and are named in its `notes`.
         """
         return self._prepared(data, layer, max_absent, np.nan)[0]
 
@@ -244,17 +302,23 @@ class Model:
         batch: MatrixLike = None,
         **options: Any,
     ) -> pd.DataFrame:
-        """Coefficients for new samples, which are prepared as the model's own were.
+        """Find the coefficients of new samples, which are prepared as the model's own samples were.
 
-        Features are matched by name, and further ones ignored.
+        Features are matched by name, and those that the model does not have are ignored.
 
         Args:
-            layer: Of an AnnData it takes the model's own layer, unless this names another, or `"X"`.
-            max_absent: Features that `data` lacks count as missing, with an `AbsentFeaturesWarning`. If
-                they are more than this share of the model's, that is a `NameMatchError`.
-            batch: For a model with batches: those of the new samples, as for `from_data`. The default is the
-                column that the model was fitted with. A batch that it does not know gets factors of its own.
-            options: Those of `jnmf.transform`.
+            data: The new samples x features, in any form that `from_data` takes.
+            objective: An objective to use in place of the model's, such as one with weights for these
+                samples. Those also need `same_rows=True`.
+            layer: For an AnnData, the layer to use, or `"X"`. The default is the layer that was fitted.
+            max_absent: The largest share of the model's features that `data` may lack, a quarter by default.
+                They count as missing, with an `AbsentFeaturesWarning`. More raise a `NameMatchError`.
+            batch: For a model with batches, those of the new samples, as for `from_data`. The default is the
+                column that the model was fitted with. A new batch gets multipliers of its own.
+            **options: Further arguments for `jnmf.transform`.
+
+        Returns:
+            The coefficients, in a DataFrame of samples x components.
         """
         table, given, absent = self._prepared(data, layer, max_absent, 0)
         objective = as_objective(self.objective if objective is None else objective).named(given)
@@ -295,7 +359,10 @@ class Model:
         return np.zeros(len(self.fit.W), int) if self.batch is None else numbered(self.batch, self.batch[:0])
 
     def prediction(self) -> pd.DataFrame:
-        """Its prediction for its own samples, as they were prepared: `W @ H`, times any batch factors."""
+        """Return `W @ H`, times any `batch_factors`, in a DataFrame of samples x features.
+
+        It predicts the model's own samples as they were fitted, so any scaling is not undone.
+        """
         if self.batch_factors is None:
             return self.W @ self.H
         return self.W @ self.H * self.batch_factors.to_numpy()[self.batch_numbers]

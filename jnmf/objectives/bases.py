@@ -50,35 +50,46 @@ class UsersTerm(Term):
 
 
 class Loss(UsersTerm, LossTerm):
-    """The base of your own loss, `Σ Ωᵢⱼ entry(xᵢⱼ, yᵢⱼ)` for `Y = W H`. A subclass needs only `entry`.
+    """The base class for a loss of your own that has parameters. A subclass needs to define only `entry`.
 
-    Its fields are the loss's parameters, which can be swept, differentiated and saved. Like every loss,
-    it also takes `weights=` and `missing=`.
+        Σ Ω entry(x, y)
 
-    ```python
-    class Cauchy(jnmf.Loss):
-        width: float
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`. The fields of the subclass
+    are the parameters of the loss, and can be swept, differentiated and saved. An instance can be used
+    wherever an `Objective` can. Besides its own fields, it takes these keyword arguments.
 
-        def entry(self, x, y):
-            return jax.numpy.log1p(((x - y) / self.width) ** 2)
+    Args:
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
 
-    jnmf.factorize(X, 5, Cauchy(2.0) + jnmf.l1(0.1, on="W"))
-    ```
+    Example:
+        ```python
+        class Cauchy(jnmf.Loss):
+            width: float
+
+            def entry(self, x, y):
+                return jnp.log1p(((x - y) / self.width) ** 2)
+
+        objective = Cauchy(2.0) + jnmf.l1(0.1, on="W")
+        value = objective(X, fit.W, fit.H)
+        ```
     """
 
     @abc.abstractmethod
     def entry(self, x: Array, y: Array) -> Array:
-        """The loss of one entry `x` of the data under its prediction `y`, smallest where they are equal.
+        """Return the loss of one entry, which must be smallest where the prediction equals the data.
 
-        `y` is kept just above zero, so a logarithm or a ratio is fine.
+        Args:
+            x: One entry of the data.
+            y: Its prediction. It is kept just above zero, so you may take its logarithm or divide by it.
         """
 
     def derivative(self, x: Array, y: Array) -> Array:
-        """Of `entry`, by `y`. The default differentiates it."""
+        """Return the derivative of `entry(x, y)` with respect to `y`. By default JAX computes it."""
         return jax.grad(self.entry, argnums=1)(x, y)
 
     def second_derivative(self, x: Array, y: Array) -> Array:
-        """The curvature of `entry` in `y`. The default differentiates `derivative`."""
+        """Return the second derivative of `entry(x, y)` with respect to `y`. By default JAX computes it."""
         return jax.grad(self.derivative, argnums=1)(x, y)
 
     def fitted_to(self, shapes: Shapes) -> Term:
@@ -90,25 +101,37 @@ class Loss(UsersTerm, LossTerm):
 
 
 class Penalty(UsersTerm, PenaltyTerm):
-    """The base of your own penalty, `strength · value(F)` for the factor `on`. A subclass needs only `value`.
+    """The base class for a penalty of your own that has parameters. A subclass needs to define only `value`.
 
-    Its fields are the penalty's parameters, which can be swept, differentiated and saved. It also takes
-    `strength=` and `on=`, which is `"W"`, `"H"`, or `None` for `value(W, H)`.
+        strength · value(F)
 
-    ```python
-    class Roughness(jnmf.Penalty):
-        lag: int = 1
+    The fields of the subclass are the parameters of the penalty, and can be swept, differentiated and saved.
+    An instance can be added to a loss. Besides its own fields, it takes these keyword arguments.
 
-        def value(self, H):
-            return ((H[:, self.lag :] - H[:, : -self.lag]) ** 2).sum()
+    Args:
+        strength: A non-negative number that multiplies the penalty. The default is one.
+        on: The factor that `value` is called with, `"W"` or `"H"`. With `None` it is called as `value(W, H)`.
 
-    jnmf.frobenius() + Roughness(strength=2.0, on="H")
-    ```
+    Example:
+        ```python
+        class Roughness(jnmf.Penalty):
+            lag: int = 1
+
+            def value(self, H):
+                return ((H[:, self.lag :] - H[:, : -self.lag]) ** 2).sum()
+
+        objective = jnmf.frobenius() + Roughness(lag=2, strength=2.0, on="H")
+        value = objective(X, fit.W, fit.H)
+        ```
     """
 
     @abc.abstractmethod
     def value(self, F: Array, /) -> Array:
-        """The penalty at unit strength, as one number. `W` is samples x rank, and `H` is rank x features."""
+        """Return the penalty at a strength of one, as a single number.
+
+        Args:
+            F: The factor. `W` is samples x rank, and `H` is rank x features.
+        """
 
     def fitted_to(self, shapes: Shapes) -> Term:
         fn = self.as_function("value", shapes.dtype)

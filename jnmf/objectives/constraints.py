@@ -231,10 +231,23 @@ class FeatureLasso(GroupLasso):
 
 
 def bounds(low: MatrixLike = None, high: MatrixLike = None, on: str = "H") -> Objective:
-    """The constraint `low ≤ F ≤ high` for the factor `on`. `None` is zero for `low`, and no limit for `high`.
+    """The constraint `low ≤ F ≤ high` on each entry of a factor `F`.
 
-    Either may be an array that broadcasts to that factor. Bounds set the scale, so the rows of `H` are not
-    held at unit length.
+    Bounds set the scale of the factors, so the rows of `H` are not held at unit length.
+
+    Args:
+        low: The lower bound, as a non-negative number or an array that broadcasts to the factor. The default
+            is zero.
+        high: The upper bound, in the same form. The default is no limit.
+        on: The factor that is bounded, `"W"` or `"H"`.
+
+    Returns:
+        An `Objective` that holds this constraint, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.bounds(high=1.0, on="H")
+        ```
     """
     least, most = with_names(0.0 if low is None else low), with_names(np.inf if high is None else high)
     low, high = as_real(least.X, "low"), as_real(most.X, "high")
@@ -252,9 +265,20 @@ def bounds(low: MatrixLike = None, high: MatrixLike = None, on: str = "H") -> Ob
 
 
 def monotone(on: str = "H", increasing: bool = True) -> Objective:
-    """The constraint that each component never falls: along the features on `H`, or along the samples on `W`.
+    """The constraint that each component never falls, or never rises.
 
-    With `increasing=False`, it never rises.
+    Args:
+        on: With `"H"`, each row of `H` is monotone along the features. With `"W"`, each column of `W` is
+            monotone along the samples.
+        increasing: `True` if the values may never fall, and `False` if they may never rise.
+
+    Returns:
+        An `Objective` that holds this constraint, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.monotone(on="H", increasing=False)
+        ```
     """
     if increasing not in (True, False):
         raise ValueError(f"increasing must be True or False, not {increasing!r}.")
@@ -262,23 +286,63 @@ def monotone(on: str = "H", increasing: bool = True) -> Objective:
 
 
 def unimodal(on: str = "H") -> Objective:
-    """The constraint that each component has one peak: along the features on `H`, or the samples on `W`."""
+    """The constraint that each component rises to a single peak and then falls, as an elution profile does.
+
+    Args:
+        on: With `"H"`, each row of `H` has one peak along the features. With `"W"`, each column of `W` has
+            one peak along the samples.
+
+    Returns:
+        An `Objective` that holds this constraint, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.unimodal(on="W")
+        ```
+    """
     return Objective((Unimodal(on=on),))
 
 
 def top_k(k: int, on: str = "W") -> Objective:
-    """The constraint that each row of the factor `on` has at most `k` entries that are not zero.
+    """The constraint that each row of a factor has at most `k` entries that are not zero.
 
-    On `W`, each sample then uses at most `k` components. On `H`, each component has at most `k` features.
+    Args:
+        k: The most non-zero entries in a row.
+        on: With `"W"`, each sample uses at most `k` components. With `"H"`, each component has at most `k`
+            features.
+
+    Returns:
+        An `Objective` that holds this constraint, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.top_k(2, on="W")
+        ```
     """
     return Objective(((TopComponents if side_of(on) == W_SIDE else TopK)(whole_number(k, "k", 1), on=on),))
 
 
 def total_variation(strength: ArrayLike, on: str = "H", shape: Sequence[int] | None = None) -> Objective:
-    """`strength · Σ |f − f′|` over neighbouring entries of each component, which makes it flat in pieces.
+    """The total variation penalty, which makes each component piecewise constant.
 
-    Neighbours follow each other along the features on `H`, or along the samples on `W`. With
-    `shape=(height, width)` those are the pixels of an image, row by row, with neighbours on four sides.
+        strength · Σ |f − f′|
+
+    The sum is over all pairs of neighbouring entries `f` and `f′` within a component.
+
+    Args:
+        strength: A non-negative number that multiplies the penalty.
+        on: With `"H"`, neighbours are consecutive features. With `"W"`, they are consecutive samples.
+        shape: `(height, width)` if those features or samples are the pixels of an image, row by row. Each
+            pixel then has neighbours on four sides.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        along_a_line = jnmf.frobenius() + jnmf.total_variation(1.0, on="H")
+        over_an_image = jnmf.frobenius() + jnmf.total_variation(1.0, on="H", shape=(4, 5))
+        ```
     """
     if shape is not None:
         if np.ndim(shape) != 1 or len(shape) not in (1, 2):
@@ -289,8 +353,20 @@ def total_variation(strength: ArrayLike, on: str = "H", shape: Sequence[int] | N
 
 
 def group_lasso(strength: ArrayLike, on: str = "W") -> Objective:
-    """`strength` times the summed lengths of the columns of the factor `on`, which zeroes whole columns.
+    """The group lasso penalty, which sets whole columns of a factor to zero.
 
-    On `W` it drops weak components, and on `H` weak features.
+        strength · Σⱼ ‖F[:, j]‖₂
+
+    Args:
+        strength: A non-negative number that multiplies the penalty.
+        on: With `"W"` it removes weak components, and with `"H"` it removes weak features.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.group_lasso(5.0, on="W")
+        ```
     """
     return Objective(((GroupLasso if side_of(on) == W_SIDE else FeatureLasso)(strength=strength, on=on),))

@@ -181,17 +181,29 @@ class CustomLoss(LossTerm):
 
 
 def penalty(fn: Callable[..., Array], strength: ArrayLike = 1.0, on: str | None = None) -> Objective:
-    """`strength · fn(F)` for the factor `on`, or `strength · fn(W, H)` without `on`.
+    """Make a penalty from a differentiable function of your own. Every solver can minimise it.
 
-    `fn` is any JAX function that returns one number, or a callable pytree such as an Equinox
-    module. Every solver takes it.
+        strength · fn(F)
 
-    ```python
-    def roughness(H):
-        return ((H[:, 1:] - H[:, :-1]) ** 2).sum()
+    For a function with corners, such as an absolute value, `prox` is the better choice.
 
-    jnmf.frobenius() + jnmf.penalty(roughness, 2.0, on="H")
-    ```
+    Args:
+        fn: A JAX function that returns one number, or a callable pytree such as an Equinox module. It gets
+            `W` as samples x rank, and `H` as rank x features.
+        strength: A non-negative number that multiplies the penalty.
+        on: The factor that `fn` is called with, `"W"` or `"H"`. With `None` it is called as `fn(W, H)`.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        def roughness(H):
+            return (jnp.diff(H, axis=1) ** 2).sum()
+
+        objective = jnmf.frobenius() + jnmf.penalty(roughness, 2.0, on="H")
+        value = objective(X, fit.W, fit.H)
+        ```
     """
     return Objective((CustomPenalty(Function.of(fn), strength=strength, on=on),))
 
@@ -199,8 +211,27 @@ def penalty(fn: Callable[..., Array], strength: ArrayLike = 1.0, on: str | None 
 def loss(
     fn: Callable[[Array, Array], Array], weights: MatrixLike = None, *, missing: str = "shrink"
 ) -> Objective:
-    """The loss `Σ Ω fn(x, y)` over entries `x` of `X` and `y` of `W H`.
+    """Make a loss from a function of your own.
 
-    `fn` is any JAX function of two numbers that is smallest where `y` equals `x`.
+        Σ Ω fn(x, y)
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`.
+
+    Args:
+        fn: A differentiable JAX function of two numbers that is smallest where `y` equals `x`. It gets a `y`
+            that is just above zero at the least, so it may take a logarithm of it or divide by it.
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        def cauchy(x, y):
+            return jnp.log1p((x - y) ** 2)
+
+        value = jnmf.loss(cauchy)(X, fit.W, fit.H)
+        ```
     """
     return Objective((CustomLoss(Function.of(fn), weights=weights, missing=missing),))

@@ -181,13 +181,28 @@ class Huber(WithUnits):
 
 
 def frobenius(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
-    """The squared loss `½ Σ Ω (X − WH)²`, for Gaussian noise.
+    """The squared loss, for measurements with Gaussian noise. It is the default objective.
+
+        ½ Σ Ω (x − y)²
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`.
 
     Args:
-        weights: `Ω`. A cell of weight zero is missing, whatever `X` holds there.
-        missing: `"shrink"` adds a weak term that holds the predictions for missing cells within reason.
-            `"ignore"` leaves the bare masked loss, under which they can be far outside the data's range.
-            Every loss takes these two arguments.
+        weights: The non-negative weights `Ω`, which are all one by default. They may be an array that
+            broadcasts to `X`, a sparse matrix, or a result of a function in `jnmf.weights`. An entry of
+            weight zero is missing, whatever `X` holds there.
+        missing: How missing entries are treated. `"shrink"` adds a weak penalty that keeps the predictions
+            for them plausible. `"ignore"` only leaves them out of the sum, and their predictions can then lie
+            far outside the range of the data.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        plain = jnmf.frobenius()
+        weighted = jnmf.frobenius(weights=1 / (1 + X))
+        ```
     """
     return Objective((Frobenius(weights=weights, missing=missing),))
 
@@ -196,24 +211,72 @@ FROBENIUS = frobenius()
 
 
 def kl(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
-    """The generalised Kullback-Leibler divergence `Σ Ω (x log(x/y) − x + y)`, for counts."""
+    """The generalised Kullback-Leibler divergence, for counts with Poisson noise.
+
+        Σ Ω (x log(x/y) − x + y)
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`.
+
+    Args:
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        value = jnmf.kl()(X, fit.W, fit.H)
+        ```
+    """
     return Objective((KullbackLeibler(weights=weights, missing=missing),))
 
 
 def itakura_saito(weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
-    """The Itakura-Saito divergence `Σ Ω (x/y − log(x/y) − 1)`, for power spectra.
+    """The Itakura-Saito divergence, for power spectra and other data whose noise is multiplicative.
 
-    It is infinite at zero, so `1e-9` of each row's mean is added to both `x` and `y`. It is not for data with
-    many zeros: fitting some of those is worth predicting others billions of times too high. Use `kl` there.
+        Σ Ω (x/y − log(x/y) − 1)
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`. The divergence is infinite at
+    zero, so `1e-9` times each row's mean is added to both `x` and `y`. For data with many zeros use `kl`,
+    because this loss will accept enormous errors elsewhere in order to fit a few of the zeros.
+
+    Args:
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        objective = jnmf.itakura_saito()
+        ```
     """
     return Objective((ItakuraSaito(weights=weights, missing=missing),))
 
 
 def beta_divergence(beta: ArrayLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
-    """The β-divergence `Σ Ω (x^β + (β−1) y^β − β x y^(β−1)) / (β(β−1))`.
+    """The β-divergence, a family of losses that includes the three classic ones.
 
-    β of 2, 1 and 0 give `frobenius`, `kl` and `itakura_saito`. For any other β, or a traced one,
-    `1e-9` of each row's mean is added to both `x` and `y`.
+        Σ Ω (x^β + (β−1) y^β − β x y^(β−1)) / (β(β−1))
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`. The values 2, 1 and 0 give
+    `frobenius`, `kl` and `itakura_saito`. For any other β, or a traced one, `1e-9` times each row's mean is
+    added to both `x` and `y`.
+
+    Args:
+        beta: The number β. The lower it is, the more the errors in small entries count.
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        objective = jnmf.beta_divergence(1.5)
+        ```
     """
     beta = as_real(beta, "beta")
     if beta.ndim or not (is_traced(beta) or np.isfinite(beta)):
@@ -244,10 +307,27 @@ def _without_gaps(delta: MatrixLike, weights: Weights | None) -> MatrixLike:
 
 
 def huber(delta: MatrixLike, weights: MatrixLike = None, *, missing: str = "shrink") -> Objective:
-    """The Huber loss: `r²/2` for a residual up to `delta`, in the units of `X`, and linear beyond.
+    """The Huber loss, for measurements with outliers. It is squared for small residuals, and linear beyond.
 
-    `delta` may be an array that broadcasts to `X`. For measurements with the uncertainties `u`,
-    `huber(4 * u, jnmf.weights.uncertainty(u))` is the robust mode of EPA PMF.
+        Σ Ω h(x − y),   h(r) = r²/2 if |r| ≤ δ, and δ (|r| − δ/2) otherwise
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`. For measurements with the
+    uncertainties `u`, `huber(4 * u, jnmf.weights.uncertainty(u))` is the robust mode of EPA's positive matrix
+    factorization (PMF).
+
+    Args:
+        delta: The positive threshold `δ`, in the units of `X`. It is a number, or an array that broadcasts to
+            `X`.
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        objective = jnmf.huber(2.0)
+        ```
     """
     weights = as_weights(weights)
     typical, units = by_cell(_without_gaps(delta, weights), "delta")

@@ -165,16 +165,30 @@ def _estimate(loss: NegativeBinomial, X: Matrix, pair: Pair) -> Array:
 def negative_binomial(
     dispersion: MatrixLike = "estimate", weights: MatrixLike = None, *, missing: str = "shrink"
 ) -> Objective:
-    """The loss for counts whose variance is `y + dispersion · y²`, where `y` is their mean.
+    """The negative binomial loss, for counts that vary more than Poisson noise allows.
 
-    It is the negative log-likelihood, less what a perfect prediction would have. At a dispersion of zero it
-    is `kl`.
+        Σ Ω (x log(x/y) − (x + 1/α) log((1 + αx) / (1 + αy)))
+
+    The sum is over the entries `x` of `X` and their predictions `y` in `W @ H`. A count with the mean `y` has
+    the variance `y + αy²`, where `α` is the dispersion. The loss is the negative log-likelihood, less that of
+    a perfect prediction. At a dispersion of zero it equals `kl`.
 
     Args:
-        dispersion: A number; an array that broadcasts to `X`, such as one value for each feature, or a column
-            with one for each sample; or `"estimate"`. Then the fit finds one number by maximum likelihood and
-            returns it as `fit.dispersion`, and the objective also holds the rest of the likelihood that
-            depends on it.
+        dispersion: The dispersion `α`. It may be a number, or an array that broadcasts to `X`, such as a row
+            with a value for each feature or a column with one for each sample. With `"estimate"`, the fit
+            finds one number by maximum likelihood and returns it as `fit.dispersion`. The objective then also
+            includes the rest of the likelihood that depends on it.
+        weights: The weights `Ω`, as for `frobenius`. An entry of weight zero is missing.
+        missing: `"shrink"` or `"ignore"`, which say how missing entries are treated, as for `frobenius`.
+
+    Returns:
+        An `Objective` that holds this loss.
+
+    Example:
+        ```python
+        known = jnmf.negative_binomial(0.1)
+        estimated = jnmf.negative_binomial("estimate")
+        ```
     """
     if isinstance(dispersion, str):
         if dispersion != "estimate":

@@ -191,34 +191,119 @@ class Graph(Labelled, OneSided):
 
 
 def l1(strength: MatrixLike, on: str) -> Objective:
-    """`strength · Σ F` for the factor `on`, which under a squared loss makes entries exactly zero.
+    """The L1 (lasso) penalty, which makes a factor sparse.
 
-    `strength` may be an array that broadcasts to that factor.
+        strength · Σ F
+
+    Under a squared loss it sets entries exactly to zero. Under `kl` it only shrinks them, so use
+    `log_sparsity` there.
+
+    Args:
+        strength: A non-negative number, or an array that broadcasts to the factor and so gives each entry its
+            own strength.
+        on: The factor `F` that is penalised, `"W"` or `"H"`.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.l1(0.1, on="W")
+        ```
     """
     return Objective((L1.of(strength, on),))
 
 
 def l2(strength: MatrixLike, on: str) -> Objective:
-    """`strength/2 · ‖F‖²` for the factor `on`. `strength` may broadcast to that factor."""
+    """The L2 (ridge) penalty, which keeps the entries of a factor small and so limits overfitting.
+
+        strength/2 · Σ F²
+
+    It is usually put on both factors. With one strength on `H` alone it would do nothing, because the rows of
+    `H` are then held at unit length, and `factorize` refuses that.
+
+    Args:
+        strength: A non-negative number, or an array that broadcasts to the factor and so gives each entry its
+            own strength.
+        on: The factor `F` that is penalised, `"W"` or `"H"`.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.l2(0.1, on="W") + jnmf.l2(0.1, on="H")
+        ```
+    """
     return Objective((L2.of(strength, on),))
 
 
 def log_sparsity(strength: ArrayLike, on: str = "W") -> Objective:
-    """`strength · Σ log(1 + F)`, which gives exact zeros under `kl`, where `l1` only shrinks.
+    """A logarithmic penalty that gives exact zeros under `kl`, where `l1` only shrinks.
 
-    On `W` and for counts, each component that a sample uses costs it about `strength` counts, so those that
-    would explain few are dropped.
+        strength · Σ log(1 + F)
+
+    For counts and on `W`, each component that a sample uses costs it about `strength` counts. Components that
+    would explain fewer of its counts are therefore dropped from that sample.
+
+    Args:
+        strength: A non-negative number that multiplies the penalty.
+        on: The factor `F` that is penalised, `"W"` or `"H"`.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.kl() + jnmf.log_sparsity(2.0)
+        ```
     """
     return Objective((LogSparsity(strength=strength, on=on),))
 
 
 def overlap(strength: ArrayLike, on: str) -> Objective:
-    """`strength/2 · Σ fₖᵀfₗ` over all `k ≠ l`, which pushes the components of `on` apart."""
+    """A penalty on the overlap between components, which pushes them towards being orthogonal.
+
+        strength/2 · Σ fₖ · fₗ   over all k ≠ l
+
+    Here `fₖ` is row `k` of `H`, or column `k` of `W`.
+
+    Args:
+        strength: A non-negative number that multiplies the penalty.
+        on: `"H"` to make the components use different features, or `"W"` to make them occur in different
+            samples.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.overlap(10.0, on="H")
+        ```
+    """
     return Objective((Overlap(strength=strength, on=on),))
 
 
 def kl_sparsity(strength: ArrayLike, on: str, target: ArrayLike = 0.05) -> Objective:
-    """`strength · Σₖ (ρ log(ρ/mₖ) − ρ + mₖ)`, which draws each component's mean to `ρ = target`."""
+    """A penalty that draws the mean of each component towards a small target.
+
+        strength · Σₖ (ρ log(ρ/mₖ) − ρ + mₖ)
+
+    Here `mₖ` is the mean of row `k` of `H`, or of column `k` of `W`.
+
+    Args:
+        strength: A non-negative number that multiplies the penalty.
+        on: The factor that is penalised, `"W"` or `"H"`.
+        target: The positive target `ρ`, in the units of that factor.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.kl_sparsity(1.0, on="W", target=0.5)
+        ```
+    """
     target = scalar(target, "target")
     if not is_traced(target) and target == 0:
         raise ValueError("target must be positive. For a target of zero, use jnmf.l1.")
@@ -226,10 +311,27 @@ def kl_sparsity(strength: ArrayLike, on: str, target: ArrayLike = 0.05) -> Objec
 
 
 def graph(adjacency: MatrixLike, strength: ArrayLike, on: str) -> Objective:
-    """`strength/2 · tr(Fᵀ L F)`, which draws the neighbours in a graph together.
+    """A penalty that makes the neighbours in a graph alike, as in graph-regularised NMF.
 
-    `adjacency` is a symmetric matrix, dense or sparse, over the samples for `on="W"` or over the
-    features for `on="H"`. A traced or sharded one is not checked, and counts as its symmetric part.
+        strength/2 · Σ aᵢⱼ ‖fᵢ − fⱼ‖²   over all pairs i < j
+
+    Here `aᵢⱼ` is the weight of an edge, and `fᵢ` is row `i` of `W` or column `i` of `H`. On `W` this equals
+    `strength/2 · tr(Wᵀ L W)`, where `L` is the Laplacian of the graph.
+
+    Args:
+        adjacency: The symmetric, non-negative matrix of edge weights, dense or sparse, such as a result of
+            `jnmf.graphs.knn`. A traced or sharded one is not checked for symmetry, and its symmetric part is
+            used.
+        strength: A non-negative number that multiplies the penalty.
+        on: `"W"` for a graph over the samples, or `"H"` for one over the features.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.graph(jnmf.graphs.knn(X), 0.1, on="W")
+        ```
     """
     adjacency, nodes = read_adjacency(adjacency)
     stored = non_negative_matrix(adjacency, "adjacency")
@@ -239,15 +341,59 @@ def graph(adjacency: MatrixLike, strength: ArrayLike, on: str) -> Objective:
 
 
 def simplex(on: str) -> Objective:
-    """The constraint that each row of the factor `on` sums to one."""
+    """The constraint that each row of a factor sums to one.
+
+    Args:
+        on: With `"W"`, each sample is a mixture whose coefficients are proportions. With `"H"`, each
+            component is a distribution over the features.
+
+    Returns:
+        An `Objective` that holds this constraint, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.simplex(on="W")
+        ```
+    """
     return Objective((Simplex(side_of(on)),))
 
 
 def pe_nmf(alpha: ArrayLike, beta: ArrayLike) -> Objective:
-    """Pattern-expression NMF (Zhang et al. 2008): distinct components, sparse coefficients."""
+    """Pattern-expression NMF (Zhang et al. 2008), which seeks distinct components and sparse coefficients.
+
+    It is short for `frobenius() + overlap(alpha, on="H") + l1(beta, on="W")`.
+
+    Args:
+        alpha: The strength of the penalty on the overlap between components.
+        beta: The strength of the L1 penalty on the coefficients.
+
+    Returns:
+        An `Objective` that holds the loss and both penalties.
+
+    Example:
+        ```python
+        objective = jnmf.pe_nmf(alpha=10.0, beta=0.1)
+        ```
+    """
     return frobenius() + overlap(alpha, on="H") + l1(beta, on="W")
 
 
 def weighted_graph(weights: MatrixLike, adjacency: MatrixLike, lam: ArrayLike) -> Objective:
-    """`½ Σ Ω (X − WH)² + lam/2 · tr(Wᵀ L W)`: weighted NMF with a graph over the samples."""
+    """Weighted NMF with a graph over the samples.
+
+    It is short for `frobenius(weights) + graph(adjacency, lam, on="W")`.
+
+    Args:
+        weights: The weights of the entries, as for `frobenius`.
+        adjacency: The symmetric matrix of edge weights between the samples, as for `graph`.
+        lam: The strength of the graph penalty.
+
+    Returns:
+        An `Objective` that holds the loss and the penalty.
+
+    Example:
+        ```python
+        objective = jnmf.weighted_graph(jnmf.weights.variance(X), jnmf.graphs.knn(X), lam=0.01)
+        ```
+    """
     return frobenius(weights) + graph(adjacency, lam, on="W")

@@ -168,17 +168,26 @@ class CustomProx(CustomPenalty, ProximalPenalty):
 
 
 def constraint(project: Callable[[Array], Array], on: str = "H") -> Objective:
-    """The constraint that the factor `on` is one that `project` leaves as it is.
+    """Make a constraint from a projection of your own.
 
-    `project(F)` is any JAX function that returns the allowed non-negative factor nearest to `F`, in the sum
-    of squares. It gets `W` as samples x rank, or `H` as rank x features, perhaps with negative entries.
+    The allowed factors are those that the projection leaves unchanged.
 
-    ```python
-    def symmetric(H):
-        return (H + H[:, ::-1]) / 2
+    Args:
+        project: A JAX function that takes a factor and returns the allowed, non-negative factor nearest to it
+            in the sum of squares. It gets `W` as samples x rank, or `H` as rank x features, and its argument
+            may have negative entries.
+        on: The factor that is constrained, `"W"` or `"H"`.
 
-    jnmf.frobenius() + jnmf.constraint(symmetric, on="H")
-    ```
+    Returns:
+        An `Objective` that holds this constraint, to be added to a loss.
+
+    Example:
+        ```python
+        def symmetric(H):
+            return jnp.maximum((H + H[:, ::-1]) / 2, 0)
+
+        objective = jnmf.frobenius() + jnmf.constraint(symmetric, on="H")
+        ```
     """
     return Objective((CustomConstraint(Function.of(project), on=on),))
 
@@ -189,19 +198,30 @@ def prox(
     strength: ArrayLike = 1.0,
     on: str = "H",
 ) -> Objective:
-    """The penalty `strength · fn(F)` for the factor `on`, where `fn` need not be smooth.
+    """Make a penalty that need not be smooth, from its value and its proximal step.
 
-    `step_fn(F, t)` is its proximal step: the `Z ≥ 0` that minimises `½‖Z − F‖² + t · fn(Z)`, for a number
-    `t`.
+        strength · fn(F)
 
-    ```python
-    def excess(W):
-        return jax.numpy.maximum(W - 1, 0).sum()
+    Args:
+        fn: A JAX function of the factor that returns one number. It gets `W` as samples x rank, or `H` as
+            rank x features.
+        step_fn: The proximal step of `fn`. For a factor `F` and a number `t`, `step_fn(F, t)` returns the
+            `Z ≥ 0` that minimises `½‖Z − F‖² + t · fn(Z)`.
+        strength: A non-negative number that multiplies the penalty.
+        on: The factor `F` that is penalised, `"W"` or `"H"`.
 
-    def lower(W, t):
-        return jax.numpy.maximum(W - jax.numpy.clip(W - 1, 0, t), 0)
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
 
-    jnmf.frobenius() + jnmf.prox(excess, lower, 0.5, on="W")
-    ```
+    Example:
+        ```python
+        def excess(W):  # how far the coefficients rise above one
+            return jnp.maximum(W - 1, 0).sum()
+
+        def lower(W, t):
+            return jnp.maximum(W - jnp.clip(W - 1, 0, t), 0)
+
+        objective = jnmf.frobenius() + jnmf.prox(excess, lower, 0.5, on="W")
+        ```
     """
     return Objective((CustomProx(Function.of(fn), Function.of(step_fn), strength=strength, on=on),))

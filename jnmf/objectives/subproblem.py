@@ -24,10 +24,20 @@ STEEPEST = 100
 
 @dataclass(frozen=True)
 class Subproblem:
-    """The objective as a function of one factor `F`, while the other is held fixed.
+    """The objective as a function of one factor `F`, while the other factor is held fixed.
 
-    `F` is components x rows. It is `W.T` in the first half of a step and `H` in the second, so that one
-    update serves both. `value`, `gradient`, `curvature` and `project` are all that a solver needs.
+    jnmf passes one to `Solver.update`, and you never build one yourself. `F` has a row for each component. It
+    is `W.T` in the first half of a step and `H` in the second, so the same update serves both factors. The
+    methods `value`, `gradient`, `curvature` and `project` are all that a solver needs.
+
+    Example:
+        ```python
+        class Jacobi(jnmf.Solver):
+            def update(self, subproblem, F, memory):
+                metric = len(F) * subproblem.curvature(F)
+                step = subproblem.gradient(F) / metric
+                return subproblem.project(F - step, metric), memory
+        ```
     """
 
     side: int
@@ -39,17 +49,21 @@ class Subproblem:
     penalties: tuple[PenaltyTerm, ...]
 
     def value(self, F: Factor) -> Array:
-        """The objective, apart from terms that do not depend on `F`, and any that `project` takes care of."""
+        """Return the objective at `F`, as one number.
+
+        It leaves out terms that do not depend on `F`, and any penalty that `project` takes care of.
+        """
         return self.loss.values(F).sum() + self.penalty(F)
 
     def gradient(self, F: Factor) -> Factor:
-        """The gradient of `value`."""
+        """Return the gradient of `value` at `F`, with the shape of `F`."""
         return self.loss.gradient(F) + self.quadratic(F).gradient
 
     def curvature(self, F: Factor) -> Factor:
-        """The diagonal of the Hessian, made positive. Penalties of your own do not count towards it.
+        """Return the diagonal of the Hessian at `F`, made positive, with the shape of `F`.
 
-        It is raised where a constraint of your own needs the same metric for many entries.
+        Penalties of your own do not count towards it. Where a constraint of your own needs the same metric
+        for many entries, they all get the largest of their values.
         """
         diagonal = self.loss.curvature(F) + self.quadratic(F).diagonal + jnp.zeros_like(F)
         return self.feasible.usable(self.metric(diagonal))
@@ -62,11 +76,16 @@ class Subproblem:
         return positive(curvature)
 
     def project(self, Z: Factor, metric: Array | float = 1.0) -> Factor:
-        """The allowed factor that is nearest to `Z` in `Σ metric · change²`.
+        """Return the allowed factor `F` that minimises `Σ metric · (F − Z)²`.
 
-        It is non-negative, and keeps any fixed entries and constraints. With a penalty that is not smooth,
-        this is its proximal step. Under a `constraint` or a `prox`, `metric` must be a multiple of
-        `curvature`.
+        The result is non-negative, and keeps any fixed entries and constraints. If there is a penalty that is
+        not smooth, this is also its proximal step.
+
+        Args:
+            Z: The proposed factor, which may have negative entries.
+            metric: A positive number, or a positive array that broadcasts to `Z`. After a gradient step, it
+                is one over the step size. Under a `constraint` or a `prox`, it must be a multiple of
+                `curvature`.
         """
         return self.feasible.project(Z, metric)
 

@@ -347,12 +347,21 @@ class Simplex(Term):
 
 
 class Objective(Record):
-    """A sum of terms. Build one with `+`, and call it for the value that `factorize` minimises.
+    """What a fit minimises: one loss plus any number of penalties and constraints.
 
-    ```python
-    objective = jnmf.kl() + jnmf.l1(0.1, on="W")
-    objective(X, fit.W, fit.H)
-    ```
+    Functions such as `kl` and `l1` each return an `Objective`, and `+` combines them. A penalty can also be
+    multiplied by a number. Calling `objective(X, W, H)` gives the value that `factorize` minimises.
+    Constraints add nothing to that value, and the call does not check them. An objective is a JAX pytree, so
+    its numbers can be traced and differentiated.
+
+    Attributes:
+        terms: The loss, the penalties and the constraints, in the order in which they were added.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.l1(0.1, on="W")
+        value = objective(X, fit.W, fit.H)
+        ```
     """
 
     terms: tuple[Term, ...]

@@ -41,9 +41,23 @@ class MinVolume(PenaltyTerm):
 
 
 def min_volume(strength: ArrayLike = 2e-4) -> Objective:
-    """`strength · ‖X‖² · log det(I + 10 C)`, where `C` holds the cosines between the rows of `H`.
+    """A penalty that prefers the components which enclose the samples most tightly.
 
-    Where no sample is pure, many sets of components fit equally well. This picks the narrowest. The strength
-    has no units: `‖X‖²` is the size of the data under the loss, which for `kl` is the sum of the counts.
+        strength · size(X) · log det(I + 10 C)
+
+    Here `C` holds the cosines between the rows of `H`. Where no sample is pure, many sets of components fit
+    equally well, and this penalty picks the narrowest. `size(X)` is the size of the data under the loss,
+    which is the sum of squares for `frobenius` and the sum of the counts for `kl`.
+
+    Args:
+        strength: A non-negative number that multiplies the penalty. It does not depend on the units of `X`.
+
+    Returns:
+        An `Objective` that holds this penalty, to be added to a loss.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius() + jnmf.min_volume()
+        ```
     """
     return Objective((MinVolume(strength=strength, on="H"),))

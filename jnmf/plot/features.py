@@ -31,9 +31,25 @@ def components(
     x: Sequence[float] | np.ndarray | None = None,
     top: int = 10,
 ) -> Figure:
-    """The rows of `fit.H`: as images of a `shape`, as the `top` features by `names`, or as spectra over `x`.
+    """Draw the components of a fit as images, as lines, or as bars for their largest features.
 
-    With none of those, a bare `H` is drawn as spectra, and a labelled one in the form that `profiles` picks.
+    Give one of `shape`, `names` and `x` to choose the form. With none of them, a `Fit` is drawn as lines, and
+    a `Model` in the form that `profiles` would choose.
+
+    Args:
+        fit: A `Fit`, a `Model`, or anything else with the components as its `H`.
+        shape: The `(height, width)` of an image, to draw each component as one.
+        names: The names of the features, to draw bars for the `top` ones of each component.
+        x: The position of each feature, such as its wavelength, to draw each component as a line over them.
+        top: How many features get a bar.
+
+    Returns:
+        A Matplotlib figure with a panel for each component.
+
+    Example:
+        ```python
+        figure = jnmf.plot.components(fit, shape=(4, 5))
+        ```
     """
     H = (
         fit.H
@@ -65,16 +81,27 @@ def profiles(
     only: Iterable[object] | None = None,
     top: int = 10,
 ) -> Figure:
-    """Each component's shares of the features, from `model.profiles()`.
+    """Draw each component's shares of the features, which are the rows of `model.profiles()`.
 
-    The 96 mutation channels are bars in their customary order and colours, however they are spelled.
-    Features that are numbers in order, such as wavelengths, or that have no names, make a line. Other
-    names are categories and get bars: all of them up to 100, and otherwise the `top` ones.
+    The form depends on the names of the features. The 96 single-base substitution channels of mutational
+    signatures are drawn as bars in their customary order and colours. Features that are numbers in order,
+    such as wavelengths, or that have no names, are drawn as a line. Any other features get bars.
 
     Args:
-        intervals: A result of `jnmf.bootstrap`, whose intervals at this `level` are drawn.
-        matches: A result of `jnmf.match`, for the titles.
-        only: The names of the components to draw.
+        model: The `Model`.
+        intervals: A result of `jnmf.bootstrap`, whose confidence intervals are then drawn too.
+        level: The confidence level of those intervals.
+        matches: A result of `jnmf.match`. Each title then also names the known component that was matched.
+        only: The names of the components to draw. The default is all of them.
+        top: If there are more than 100 named features, how many of the largest get a bar.
+
+    Returns:
+        A Matplotlib figure with a panel for each component.
+
+    Example:
+        ```python
+        figure = jnmf.plot.profiles(model, only=["nmf0", "nmf2"])
+        ```
     """
     shown = chosen(model.components, only)
     ends = () if intervals is None else intervals.interval("profiles", level)
@@ -85,9 +112,21 @@ def profiles(
 def top_features(
     model: "Model", n: int = 10, *, matches: pd.DataFrame | None = None, only: Iterable[object] | None = None
 ) -> Figure:
-    """The scores of each component's `n` most distinctive features, from `model.top_features`.
+    """Draw bars for the features that most set each component apart, by their score in `model.top_features`.
 
-    Only scores above zero are drawn. `matches` and `only` are as in `profiles`.
+    Args:
+        model: The `Model`.
+        n: The most features to draw for each component. Only those with a score above zero are drawn.
+        matches: A result of `jnmf.match`. Each title then also names the known component that was matched.
+        only: The names of the components to draw. The default is all of them.
+
+    Returns:
+        A Matplotlib figure with a panel for each component.
+
+    Example:
+        ```python
+        figure = jnmf.plot.top_features(model, n=5)
+        ```
     """
     shown, table = chosen(model.components, only), model.top_features(n)
     count = min(n, model.H.shape[1])

@@ -23,7 +23,20 @@ MAP_SIDE = 1_000
 
 
 def convergence(fits: "Fit | Model | dict[str, Fit] | dict[str, Model]") -> Figure:
-    """The objective at each check, for one fit or model, or a dictionary of them."""
+    """Draw the objective against the number of steps, to show how a fit converged.
+
+    Args:
+        fits: A `Fit` or a `Model`. To compare several, pass a dictionary of them, whose keys become the
+            legend.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        ```python
+        figure = jnmf.plot.convergence(fit)
+        ```
+    """
     figure, (axis,) = panels()
     given = fits if isinstance(fits, dict) else {"": fits}
     histories = [(result.fit if hasattr(result, "fit") else result).history for result in given.values()]
@@ -45,10 +58,27 @@ def error_map(
     samples: Iterable[int] = range(8),
     weights: MatrixLike = None,
 ) -> Figure:
-    """The residual `X − W @ H`: all of it, or for some `samples` as images beside data and fit.
+    """Draw the residuals `X − W @ H`, to show where a fit misses the data.
 
-    A model's batch factors count as part of its fit. With dense `weights` it is multiplied by their root,
-    which for `1/u²` puts it in units of `u`.
+    By default they are one heat map of samples x features, which shows at most 1,000 evenly spaced rows and
+    columns. For a model with batches, the prediction includes its `batch_factors`.
+
+    Args:
+        X: The data that was fitted. If a `Model` scaled its features, pass `model.prepared(data)`.
+        fit: A `Fit`, a `Model`, or anything else with the attributes `W` and `H`.
+        shape: The `(height, width)` of an image. With it, some samples are drawn as images instead, each with
+            its data, its prediction and its residual.
+        samples: The row numbers of those samples. The default is the first eight.
+        weights: Dense weights, by whose square root the residuals are multiplied. For the weights `1 / u²`,
+            this shows them in units of the uncertainty `u`.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        ```python
+        figure = jnmf.plot.error_map(X, fit)
+        ```
     """
     table, features = Table.of(X), Table.of(fit.H).features
     if features is not None and table.features is not None and len(features) < len(table.features):

@@ -13,10 +13,30 @@ if TYPE_CHECKING:
 
 
 def sweep(result: "Sweep", x: str | None = None, y: str | None = None, value: str | None = None) -> Figure:
-    """A heat map of a column of `result.table()` over two others, for each setting's best start.
+    """Draw a heat map of the results of a sweep over two of its parameters.
 
-    By default `x` and `y` are the first that vary, and `value` is the score, else the held-out
-    error, else the loss. Where other parameters vary too, the best over them is shown.
+    Each cell shows the best start of that setting. If further parameters vary, it shows the best value over
+    them.
+
+    Args:
+        result: The result of `jnmf.sweep`.
+        x: The parameter along the horizontal axis, as a name in the grid or `"rank"`. The default is the
+            first that varies.
+        y: The parameter along the vertical axis. The default is the next that varies.
+        value: The column of `result.table()` to show. The default is the score if there is one, or else the
+            held-out error if there is one, or else the loss.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        ```python
+        def sparse_coefficients(strength):
+            return jnmf.frobenius() + jnmf.l1(strength, on="W")
+
+        result = jnmf.sweep(X, 3, sparse_coefficients, {"strength": [0.1, 1.0]}, holdout=0.1)
+        figure = jnmf.plot.sweep(result)
+        ```
     """
     table = result.table()
     settings = [name for name in table.columns[: table.columns.get_loc("start")] if name not in (x, y)]
@@ -52,7 +72,19 @@ def _tick(value: object) -> str:
 
 
 def rank_selection(result: "RankSelection") -> Figure:
-    """Held-out error and stability against rank, from `select_rank`."""
+    """Draw the held-out error and the stability against the rank, and mark the recommended rank.
+
+    Args:
+        result: The result of `jnmf.select_rank`.
+
+    Returns:
+        A Matplotlib figure with two panels.
+
+    Example:
+        ```python
+        figure = jnmf.plot.rank_selection(jnmf.select_rank(table, [2, 3], restarts=2))
+        ```
+    """
     table = result.table()
     figure, (left, right) = panels(2, 2, 4.5, 3.5)
     left.errorbar(table["rank"], table["heldout"], table["standard_error"], marker="o")
@@ -67,7 +99,22 @@ def rank_selection(result: "RankSelection") -> Figure:
 
 
 def consensus_matrix(result: "Consensus") -> Figure:
-    """How often two samples share their leading component, from `consensus`, in cluster order."""
+    """Draw, for each pair of samples, the share of runs in which both have the same largest component.
+
+    The samples are ordered by hierarchical clustering, so stable clusters appear as sharp blocks. At most
+    2,000 evenly spaced samples are shown, and the title gives the cophenetic correlation.
+
+    Args:
+        result: The result of `jnmf.consensus`.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        ```python
+        figure = jnmf.plot.consensus_matrix(jnmf.consensus(table, 3, restarts=4))
+        ```
+    """
     from scipy.cluster.hierarchy import leaves_list
 
     matrix, _, tree = result.clustered()

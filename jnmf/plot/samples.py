@@ -47,17 +47,29 @@ def amounts(
     matches: pd.DataFrame | None = None,
     only: Iterable[object] | None = None,
 ) -> Figure:
-    """Each sample's amounts of the components, from `model.amounts()` or from a table like it.
+    """Draw how much of each component every sample holds, which is `model.amounts()`.
 
-    Samples that are named by dates give a line for each component. Others give stacked bars, of the
-    amounts and of their proportions. Beyond 100 samples, the bars have no names and are grouped by
-    their largest component. Components that no sample holds are left out.
+    If the samples are named by dates, each component gets a line over time. Otherwise there are two panels of
+    stacked bars, one for the amounts and one for the proportions. With more than 100 samples, the bars have
+    no names and are grouped by their largest component.
 
     Args:
-        intervals: A result of `jnmf.bootstrap`. Its intervals at this `level` are drawn as bands about
-            the lines, or in a further panel of bars for each component.
-        matches: A result of `jnmf.match`, for the titles and the legend.
-        only: The names of the components to draw. In the stacked bars, the others are one grey part.
+        model: A `Model`, or a DataFrame of samples x components like its `amounts()`.
+        intervals: A result of `jnmf.bootstrap`. Its confidence intervals are drawn as bands around the lines,
+            or in a further panel of bars for each component.
+        level: The confidence level of those intervals.
+        matches: A result of `jnmf.match`. The titles and the legend then also name the known components that
+            were matched.
+        only: The names of the components to draw. In stacked bars, the others are joined into one grey part.
+            The default is every component that some sample holds.
+
+    Returns:
+        A Matplotlib figure.
+
+    Example:
+        ```python
+        figure = jnmf.plot.amounts(model)
+        ```
     """
     table = model if isinstance(model, pd.DataFrame) else model.amounts()
     shown = chosen(table.columns, only)

@@ -17,10 +17,20 @@ INNER_LIMIT = 1_000
 
 
 class ALS(BuiltIn):
-    """Each half-step solves its non-negative least-squares problem to tolerance.
+    """Alternating non-negative least squares, which solves for each factor in turn to a tight tolerance.
 
-    The solve is iterative, on the Gram matrix, so it takes any penalty and needs no factorization
-    that an indefinite one would break. With `accelerate`, steps start from extrapolated points.
+    Each solve is iterative and works on the Gram matrix of the other factor, so penalties can be included. It
+    takes the same objectives as `HALS`, and also a `simplex` on `W`. It cannot be used with `Unrolled`. Its
+    default limit is 10,000 steps.
+
+    Args:
+        accelerate: Whether to use momentum, which starts each step from a point extrapolated from the last
+            two. It is off by default.
+
+    Example:
+        ```python
+        solver = jnmf.ALS()  # pass it to factorize as solver=
+        ```
     """
 
     accelerate: bool = eqx.field(static=True, default=False)

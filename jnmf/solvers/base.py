@@ -32,19 +32,24 @@ class Move(NamedTuple):
 
 
 class Solver(Record):
-    """The base of every solver. A subclass needs only `update`, which improves one factor.
+    """The base class of every solver. A subclass needs to define only `update`, which improves one factor.
 
-    jnmf calls it for `W` and `H` in turn, adds momentum, and decides when to stop. A field `accelerate`
-    can turn the momentum off, and `max_steps` changes the default limit on steps.
+    jnmf calls `update` for `W` and `H` in turn, adds momentum, and decides when to stop. A subclass may
+    override the attributes below.
 
-    ```python
-    class Jacobi(jnmf.Solver):
-        def update(self, subproblem, F, memory):
-            metric = len(F) * subproblem.curvature(F)
-            return subproblem.project(F - subproblem.gradient(F) / metric, metric), memory
+    Attributes:
+        accelerate: Whether jnmf adds momentum. The default is `True`.
+        max_steps: The limit on steps where `factorize` is given none. The default is 20,000.
 
-    jnmf.factorize(X, 5, solver=Jacobi())
-    ```
+    Example:
+        ```python
+        class Jacobi(jnmf.Solver):
+            def update(self, subproblem, F, memory):
+                metric = len(F) * subproblem.curvature(F)
+                return subproblem.project(F - subproblem.gradient(F) / metric, metric), memory
+
+        fit = jnmf.factorize(X, 3, solver=Jacobi())
+        ```
     """
 
     accelerate = True
@@ -56,14 +61,31 @@ class Solver(Record):
 
     @abc.abstractmethod
     def update(self, subproblem: Subproblem, F: Factor, memory: PyTree) -> tuple[Factor | Move, PyTree]:
-        """A better factor for the `subproblem`, and the memory for next time. `F` is components x rows."""
+        """Improve one factor while the other is held fixed. It is traced by JAX.
+
+        Args:
+            subproblem: The objective as a function of this factor.
+            F: The factor, with one row for each component. It is `W.T` or `H`.
+            memory: What the last `update` of this factor returned, or at first what `init` returned.
+
+        Returns:
+            A pair of the new factor and the memory for the next call. Both must keep their shapes.
+        """
 
     def init(self, subproblem: Subproblem, F: Factor) -> PyTree:
-        """The first memory for this factor. Its arrays must keep their shapes. The default is `None`."""
+        """Return the first memory for one factor, as a pytree of arrays. The default is `None`.
+
+        Args:
+            subproblem: The objective as a function of this factor.
+            F: The factor at the start, with one row for each component.
+        """
         return None
 
     def refusal(self, objective: Objective) -> str | None:
-        """Why it cannot minimise `objective`, if it cannot. The default accepts every one."""
+        """Return the reason why this solver cannot minimise `objective`, or `None` if it can.
+
+        The reason becomes part of the error that `factorize` raises. By default every objective is accepted.
+        """
         return None
 
     @property

@@ -37,11 +37,24 @@ class Optimised(NamedTuple):
 
 
 class ProjectedGradient(BuiltIn):
-    """`F ← project(F − step · gradient)`. It takes every objective.
+    """Projected gradient descent, which takes every objective and is the default for a `simplex` on `W`.
 
-    Without an `optimizer`, steps are scaled by the Hessian's diagonal and shortened row by row
-    until they descend; `accelerate` adds momentum. An Optax `optimizer` replaces both. It sees
-    factors of unit size and an objective of about unit curvature, so learning rates have no units.
+    Each step moves a factor against its gradient and then projects it on the allowed set. By default the step
+    is scaled by the diagonal of the Hessian, and is shortened row by row until it lowers the objective. The
+    default limit is 30,000 steps, or 100,000 without momentum or with an `optimizer`.
+
+    Args:
+        optimizer: An Optax optimiser that chooses the steps instead. It sees factors of about unit size and
+            an objective of about unit curvature, so its learning rate does not depend on the units of `X`.
+            With one, the only constraints allowed are `bounds` and `simplex`, and penalties must be smooth.
+        accelerate: Whether to use momentum. It is not used together with an `optimizer`.
+
+    Example:
+        ```python
+        import optax
+
+        solver = jnmf.ProjectedGradient(optax.adam(1e-2))  # pass it to factorize as solver=
+        ```
     """
 
     optimizer: "optax.GradientTransformation | None" = eqx.field(static=True)

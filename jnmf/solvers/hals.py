@@ -30,10 +30,23 @@ class Memory(NamedTuple):
 
 
 class HALS(BuiltIn):
-    """Coordinate descent for squared losses, and the default for them.
+    """Hierarchical alternating least squares, the default solver for the squared loss.
 
-    Each half-step forms `H Xᵀ` and `H Hᵀ` once, then sweeps the components a few times, each in
-    closed form. With `accelerate`, every step starts from a point extrapolated from the last two.
+    It is coordinate descent. To update `W`, it forms `H Xᵀ` and `H Hᵀ` once and then goes through the
+    components a few times, solving for each in closed form. `H` is updated in the same way.
+
+    It needs the loss `frobenius` and cannot keep a `simplex` on `W`. With weights or missing entries, it
+    takes `bounds` but no other constraint on the shape of a factor and no penalty that is not smooth. Its
+    default limit is 20,000 steps, or 50,000 without momentum.
+
+    Args:
+        accelerate: Whether to use momentum, which starts each step from a point extrapolated from the last
+            two.
+
+    Example:
+        ```python
+        fit = jnmf.factorize(X, 3, solver=jnmf.HALS())
+        ```
     """
 
     accelerate: bool = eqx.field(static=True, default=True)

@@ -28,10 +28,23 @@ class Memory(NamedTuple):
 
 
 class MultiplicativeUpdates(BuiltIn):
-    """`F ← F ∘ (pull / push)^γ`, for the gradient `push − pull`.
+    """Multiplicative updates, the classic algorithm for NMF.
 
-    With `accelerate=False` these are exactly Lee and Seung's (2001) updates. Acceleration adds
-    momentum on the logarithm of the factors, and lifts entries that are stuck near zero.
+    The gradient is written as a difference `P − N` of two non-negative parts, and each entry of a factor is
+    multiplied by its own `(N / P)^γ`. The exponent `γ` depends on the loss, and is one for `frobenius` and
+    `kl`.
+
+    It takes the built-in losses with any smooth penalties, and no constraint except a `simplex` on `H`. Its
+    default limit is 20,000 steps, or 100,000 without acceleration.
+
+    Args:
+        accelerate: Whether to add momentum on the logarithms of the factors, and to lift entries that are
+            stuck near zero. With `False`, these are exactly the updates of Lee and Seung (2001).
+
+    Example:
+        ```python
+        solver = jnmf.MultiplicativeUpdates(accelerate=False)  # pass it to factorize as solver=
+        ```
     """
 
     accelerate: bool = eqx.field(static=True, default=True)

@@ -42,18 +42,24 @@ class Memory(NamedTuple):
 
 
 class Newton(BuiltIn):
-    """Second-order steps, and the default for KL and every other loss that is not squared.
+    """An approximate Newton method, the default solver for `kl` and every other loss that is not squared.
 
-    One pass over `X` gives each row's gradient and the diagonal of its Hessian. The correlations of the
-    components fill in the rest of that Hessian, and coordinate descent minimises the resulting quadratic.
-    Entries that belong at zero reach it exactly. A row that overshoots takes shorter steps.
+    One pass over `X` gives each row's gradient and the diagonal of its Hessian. The rest of the Hessian is
+    estimated from the correlations between the components, and coordinate descent minimises the resulting
+    quadratic. Entries that belong at zero reach it exactly, and a row that overshoots takes shorter steps
+    afterwards.
 
-    With `accelerate`, steps start from extrapolated points. Without it, and for a loss of your own, each
-    row's step is tested and is taken only if it descends.
+    It takes every objective except one with a `simplex` on `W`. Its default limit is 20,000 steps.
 
-    ```python
-    jnmf.factorize(X, 5, jnmf.kl(), solver=jnmf.Newton())
-    ```
+    Args:
+        accelerate: Whether to use momentum, which starts each step from a point extrapolated from the last
+            two. Without it, and for a loss of your own, each row's step is taken only if it lowers the
+            objective.
+
+    Example:
+        ```python
+        solver = jnmf.Newton(accelerate=False)  # pass it to factorize as solver=
+        ```
     """
 
     accelerate: bool = eqx.field(static=True, default=True)

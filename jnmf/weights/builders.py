@@ -35,7 +35,21 @@ BLOCK_CELLS, LEAST_BLOCK_ROWS = 2**16, 64
 
 @keeping_names
 def observed(X: MatrixLike) -> np.ndarray | Array | Weights:
-    """Weight one on the known entries: those that are not NaN and, if `X` is sparse, are stored."""
+    """Give the known entries a weight of one, and the missing entries a weight of zero.
+
+    Args:
+        X: The data. An entry is missing if it is NaN, or if `X` is sparse and does not store it.
+
+    Returns:
+        Weights for a loss: an array shaped like `X`, or a `Weights` if `X` is sparse or sharded.
+
+    Example:
+        ```python
+        gappy = X.copy()
+        gappy[0, :5] = np.nan
+        objective = jnmf.frobenius(weights=jnmf.weights.observed(gappy))
+        ```
+    """
     X = as_matrix(X, "X", sharded=True)
     if isinstance(X, ShardedMatrix):
         known = observed(X.parts)
@@ -52,7 +66,25 @@ def observed(X: MatrixLike) -> np.ndarray | Array | Weights:
 
 @keeping_names
 def sparse(entries: MatrixLike, background: ScalarLike = 0) -> Weights:
-    """The weights stored in the sparse matrix `entries`, and `background` in all other cells."""
+    """Make weights from a sparse matrix, with one common weight for all the entries that it does not store.
+
+    This suits data such as clicks or purchases, where a zero is weak evidence rather than a missing value.
+
+    Args:
+        entries: A sparse matrix with the shape of the data, which holds the weights of some entries.
+        background: The weight of every other entry. With zero, those entries are missing.
+
+    Returns:
+        A `Weights` for a loss.
+
+    Example:
+        ```python
+        import scipy.sparse
+
+        confidence = scipy.sparse.csr_array(np.log1p(X))
+        objective = jnmf.frobenius(weights=jnmf.weights.sparse(confidence, background=0.1))
+        ```
+    """
     if not is_sparse(Table.of(entries).X):
         raise ValueError("entries must be a sparse matrix. Dense weights can be passed as they are.")
     background = scalar(background, "background")
@@ -62,7 +94,22 @@ def sparse(entries: MatrixLike, background: ScalarLike = 0) -> Weights:
 
 @keeping_names
 def uncertainty(u: MatrixLike) -> np.ndarray | Array:
-    """`1 / u²` for a table `u` of measurement uncertainties. NaN or infinity gives weight zero."""
+    """Weight each measurement by `1 / u²`, where `u` is its uncertainty, as positive matrix factorization
+    does.
+
+    Args:
+        u: The standard deviation of each measurement, as a dense array or table shaped like the data. Values
+            must be positive. NaN or infinity gives a weight of zero.
+
+    Returns:
+        Weights for a loss, with the shape of `u`.
+
+    Example:
+        ```python
+        u = 0.5 + 0.1 * X
+        objective = jnmf.frobenius(weights=jnmf.weights.uncertainty(u))
+        ```
+    """
     u = as_matrix(u, "u")
     if is_sparse(u):
         raise ValueError("u must be dense, since every entry needs an uncertainty.")
@@ -81,7 +128,20 @@ def uncertainty(u: MatrixLike) -> np.ndarray | Array:
 
 @keeping_names
 def variance(X: MatrixLike, per: str = "feature") -> np.ndarray:
-    """`Varᵢ / Σ Var`, `per` `"feature"` or `"sample"`."""
+    """Weight each feature, or each sample, by its share of the total variance.
+
+    Args:
+        X: The data, samples x features.
+        per: `"feature"` for a weight for each column, or `"sample"` for one for each row.
+
+    Returns:
+        Weights for a loss that sum to one, as 1 x features or samples x 1.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius(weights=jnmf.weights.variance(X))
+        ```
+    """
     if per not in ("feature", "sample"):
         raise ValueError(f'per must be "feature" or "sample", not {per!r}.')
     X, axis = on_host(X), int(per == "sample")
@@ -94,9 +154,23 @@ def variance(X: MatrixLike, per: str = "feature") -> np.ndarray:
 
 @keeping_names
 def tfidf(X: MatrixLike, background: float = 0.1) -> np.ndarray | Weights:
-    """Each entry's tf-idf, over the mean of those that are not zero, plus `background`.
+    """Weight each word count by its tf-idf, so that words which are typical of a document count for more.
 
-    Without the background, a fit could predict anything for the words that a document lacks.
+    The tf-idf (term frequency times inverse document frequency) is that of scikit-learn's `TfidfTransformer`.
+    It is divided by its mean over the non-zero entries, and `background` is added.
+
+    Args:
+        X: The counts, documents x words, dense or sparse.
+        background: The weight of the words that a document lacks. At zero, a fit could predict anything for
+            them.
+
+    Returns:
+        Weights for a loss: an array shaped like `X`, or a `Weights` if `X` is sparse.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius(weights=jnmf.weights.tfidf(X))
+        ```
     """
     from sklearn.feature_extraction.text import TfidfTransformer
 
@@ -114,10 +188,21 @@ def tfidf(X: MatrixLike, background: float = 0.1) -> np.ndarray | Weights:
 def local_variance(
     X: MatrixLike, shape: tuple[int, ...] | None = None, window: int = 3, a: ScalarLike | None = None
 ) -> np.ndarray:
-    """`1 / (1 + a·Var(window))`, which is low on noisy pixels.
+    """Weight each pixel by `1 / (1 + a · v)`, where `v` is the variance around it, so that noise counts less.
 
-    Each row of `X` is an image of this `shape`; without one, `X` is a single image. `a` defaults to
-    one over the mean variance.
+    Args:
+        X: Dense images, one in each row. Without a `shape`, `X` as a whole is one image.
+        shape: The shape of each image, such as `(height, width)`.
+        window: The side, in pixels, of the square over which the variance is taken.
+        a: How strongly the variance lowers the weight. The default is one over the mean of `v`.
+
+    Returns:
+        Weights for a loss, with the shape of `X`.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius(weights=jnmf.weights.local_variance(X, shape=(4, 5)))
+        ```
     """
     from scipy.ndimage import uniform_filter
 
@@ -134,7 +219,24 @@ def local_variance(
 
 @keeping_names
 def information_gain(X: MatrixLike, labels: ArrayLike) -> np.ndarray:
-    """`IGₜ / Σ IG` per feature: what a feature's being non-zero tells about the samples' `labels`."""
+    """Weight each feature by how much its presence says about the classes of the samples.
+
+    The information gain of a feature is the mutual information between the labels and whether the feature is
+    non-zero.
+
+    Args:
+        X: The data, samples x features, dense or sparse.
+        labels: The class of each sample.
+
+    Returns:
+        Weights for a loss that sum to one, as 1 x features.
+
+    Example:
+        ```python
+        labels = np.arange(len(X)) % 2
+        objective = jnmf.frobenius(weights=jnmf.weights.information_gain(X, labels))
+        ```
+    """
     from scipy.special import entr
 
     order = places(index_of(labels), Table.of(X).samples, "samples of labels")
@@ -156,10 +258,23 @@ def information_gain(X: MatrixLike, labels: ArrayLike) -> np.ndarray:
 
 @keeping_names
 def inverse_density(X: MatrixLike, neighbours: int = 30, bandwidth: ScalarLike | None = None) -> np.ndarray:
-    """`1 / (kde(xᵢ) + ε)` per sample, scaled to mean one, so that rare samples count for more.
+    """Weight each sample by one over the density of samples around it, so that rare kinds count for more.
 
-    The density is a Gaussian kernel sum over each sample's nearest `neighbours`. `bandwidth`
-    defaults to their mean distance.
+    The density is the mean of a Gaussian kernel over the sample's nearest neighbours. A hundredth of the mean
+    density is added, which limits the weight of an isolated sample.
+
+    Args:
+        X: The data, samples x features.
+        neighbours: How many nearest samples to use.
+        bandwidth: The standard deviation of the kernel. The default is the mean distance to those neighbours.
+
+    Returns:
+        Weights for a loss whose mean is one, as samples x 1.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius(weights=jnmf.weights.inverse_density(X, neighbours=10))
+        ```
     """
     from sklearn.neighbors import NearestNeighbors
 
@@ -176,10 +291,24 @@ def inverse_density(X: MatrixLike, neighbours: int = 30, bandwidth: ScalarLike |
 def neighbourhood(
     X: MatrixLike, adjacency: MatrixLike, on: str = "W", sigma: ScalarLike | None = None
 ) -> np.ndarray:
-    """Each entry's mean affinity `exp(−d²/σ²)` to the same entry of its neighbours.
+    """Weight each entry by how well it agrees with the same entry of its neighbours in a graph.
 
-    `adjacency` joins samples (`on="W"`) or features (`on="H"`), and `d` is the difference in value.
-    `sigma` defaults to the standard deviation of `X`. An entry with no neighbours gets one.
+    The weight is the mean of `exp(−d²/σ²)` over the neighbours, weighted by their edges, where `d` is the
+    difference between the two values. An entry without neighbours gets a weight of one.
+
+    Args:
+        X: The dense data, samples x features.
+        adjacency: The symmetric matrix of edge weights, such as a result of `jnmf.graphs.knn`.
+        on: `"W"` if the graph joins samples, or `"H"` if it joins features.
+        sigma: The width `σ`, in the units of `X`. The default is the standard deviation of all of `X`.
+
+    Returns:
+        Weights for a loss, with the shape of `X`.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius(weights=jnmf.weights.neighbourhood(X, jnmf.graphs.knn(X)))
+        ```
     """
     side = side_of(on)
     X, adjacency = on_host(X), adjacency_in_order(adjacency, Table.of(X)[1 + side])

@@ -122,11 +122,29 @@ def from_errors(
     sigma: ScalarLike | None = None,
     epsilon: ScalarLike | None = None,
 ) -> Float[Array, "samples features"]:
-    """Weights from the residual `E = X − W @ H`, whose scale is `s = 1.4826 · median|E|`.
+    """Weight each entry by the size of its residual in an earlier fit.
 
-    With the score `z = |E| / s`, `"robust"` gives `1 / (1 + (z/2)²)`, and `"emphasis"` the inverse,
-    up to 4. With an `adjacency`, `z` is multiplied by one minus the entry's mean edge in the error
-    graph: an error that the neighbours share is not an outlier. NaN gets weight zero.
+    The score of an entry is `z = |E| / s`. Here `s = 1.4826 · median|E|`, taken over the non-zero residuals,
+    is a robust estimate of their standard deviation.
+
+    Args:
+        E: The dense residuals `X − W @ H`. An entry that is NaN gets a weight of zero.
+        mode: `"robust"` gives the weight `1 / (1 + (z/2)²)`, so that outliers count less. `"emphasis"` gives
+            `1 + (z/2)²`, up to 4, so that badly fitted entries count more.
+        adjacency: A graph of neighbours. With one, a residual that the neighbours share is not taken for an
+            outlier: `z` is multiplied by one minus the entry's mean similarity to them, as defined in
+            `jnmf.graphs.error_graph`.
+        on: `"W"` if the graph joins samples, or `"H"` if it joins features.
+        sigma: The width `σ` of the error graph, as for `jnmf.graphs.error_graph`.
+        epsilon: The cut-off `ε` of the error graph, as for `jnmf.graphs.error_graph`.
+
+    Returns:
+        Weights for a loss, with the shape of `E`.
+
+    Example:
+        ```python
+        objective = jnmf.frobenius(weights=jnmf.weights.from_errors(X - fit.W @ fit.H))
+        ```
     """
     table, E = Table.of(E), read_errors(E)
     scale = error_scale(E)

@@ -25,10 +25,27 @@ SMOOTHINGS = (0.0, 0.001, 0.01, 0.05, 0.2)
 def holdout(
     X: MatrixLike, fraction: float = 0.1, key: KeyLike = None, weights: MatrixLike | None = None
 ) -> tuple[Weights, Weights]:
-    """Split `weights` (all ones by default) into those to fit on and those to test on.
+    """Split the entries at random into some to fit on and some to test on, as two sets of weights.
 
-    Single entries are hidden, unless `X` is sharded, or sparse with zeros that are real. Then blocks
-    are: each random group of rows loses a `fraction` of the columns, which needs no mask.
+    Usually single entries are hidden. If `X` is sharded, or is sparse with zeros that count as data, that
+    would need a mask as large as the dense matrix. The rows are then split into random groups instead, and
+    each group has a different `fraction` of the columns hidden.
+
+    Args:
+        X: The data, samples x features, in any form that `factorize` takes.
+        fraction: The share of the entries to hide, between 0 and 1.
+        key: A JAX random key or an integer seed. With `None`, every call hides the same entries.
+        weights: Weights that the entries already have. The default is all ones.
+
+    Returns:
+        A pair `(train, test)` of `Weights`. `train` is zero on the hidden entries and `test` on all the
+        others. Give `train` to the loss, and `test` to `heldout_error`.
+
+    Example:
+        ```python
+        train, test = jnmf.weights.holdout(X, 0.1)
+        objective = jnmf.frobenius(weights=train)
+        ```
     """
     if not 0 < fraction < 1:
         raise ValueError(f"The fraction to hold out must lie between 0 and 1, not {fraction}.")
@@ -74,9 +91,24 @@ def _hide_blocks(
 def heldout_error(
     X: MatrixLike, fit: Factors, test: Weights | MatrixLike, objective: Objective | Term = FROBENIUS
 ) -> Array:
-    """The mean of `objective`'s loss over the entries of `test`, by their weight. No penalty counts.
+    """Measure how well a fit predicts the entries that were hidden from it.
 
-    A dispersion that is to be estimated is that of the `fit`.
+    Args:
+        X: The whole data, including the hidden entries.
+        fit: A `Fit`, a `Model`, or anything else with the attributes `W` and `H`.
+        test: Weights that are zero except on the hidden entries, such as the second result of `holdout`.
+        objective: The objective whose loss measures the error. Its own weights and its penalties are ignored.
+            Under `negative_binomial("estimate")`, pass a `Fit`, whose dispersion is then used.
+
+    Returns:
+        The mean loss of a hidden entry, weighted by `test`. It is NaN if no entry is hidden.
+
+    Example:
+        ```python
+        train, test = jnmf.weights.holdout(X, 0.1)
+        trained = jnmf.factorize(X, 3, jnmf.frobenius(weights=train))
+        error = jnmf.weights.heldout_error(X, trained, test)
+        ```
     """
     loss = as_objective(objective).given(getattr(fit, "dispersion", None)).loss
     only = Objective((loss.but(weights=as_weights(test), missing="ignore"),))

@@ -17,7 +17,23 @@ FIELDS = ("W", "H", "value", "loss", "kkt", "steps", "_status", "_history")
 
 
 class CheckpointError(ValueError):
-    """The checkpoint at `path` is damaged, or belongs to another problem."""
+    """A checkpoint is damaged, or was written by a call with other data or arguments. It is a `ValueError`.
+
+    Delete the checkpoint, or choose another folder, to do the work afresh.
+
+    Attributes:
+        path: The file or folder that cannot be used.
+        reason: What is wrong, in words.
+
+    Example:
+        ```python
+        jnmf.sweep(X, 3, restarts=3, checkpoint="runs")
+        try:
+            jnmf.sweep(2 * X, 3, restarts=3, checkpoint="runs")
+        except jnmf.CheckpointError as error:
+            print(error.reason)
+        ```
+    """
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)

@@ -46,14 +46,22 @@ SMALLEST_SCALE = 1e-4
 
 
 class ErrorGraphFit(Fit):
-    """A `Fit` of the last round, which also carries what that round was fitted with.
+    """The result of `error_graph_nmf`. It is the `Fit` of the last round, with these further attributes.
 
     Attributes:
-        weights: The entry weights, for a loss's `weights=`; `None` if there were none.
-        graph: The error graph over samples, as a prepared sparse matrix, or `None`.
-        feature_graph: The same over features.
-        outliers: Each entry's error in robust standard deviations. It is sparse if `X` is.
-        objective: What the last round minimised.
+        weights: The weights of the entries in that round, in a form that a loss takes as `weights=`. It is
+            `None` if there were none.
+        graph: The error graph over the samples as a `SparseMatrix`, or `None`.
+        feature_graph: The error graph over the features as a `SparseMatrix`, or `None`.
+        outliers: The size of each entry's residual, in robust standard deviations, from which those weights
+            were computed. It is sparse if `X` is.
+        objective: The `Objective` that the last round minimised.
+
+    Example:
+        ```python
+        robust = jnmf.error_graph_nmf(X, 3)
+        rows, columns = np.nonzero(robust.outliers > 4)
+        ```
     """
 
     weights: Weights | Array | None
@@ -89,20 +97,43 @@ def error_graph_nmf(
     tol: ArrayLike | None = None,
     max_steps: ArrayLike | None = None,
 ) -> ErrorGraphFit:
-    """Factorize corrupted data: weigh entries by their errors, and smooth over an error graph.
+    """Factorize data with corrupted entries, by reweighting them and smoothing over a graph of neighbours.
+
+    The fit runs in rounds under the squared loss. Each round takes the residuals of the one before and makes
+    two things from them. One is a weight for each entry, which is low where the residual is large. The other
+    is the error graph, in which two neighbours are joined strongly only if their residuals are alike. A
+    `graph` penalty over it then draws their coefficients together.
 
     Args:
-        lam: The graph's strength, without units: `λ = lam · mean(Ω) / mean degree`.
-        neighbours: An adjacency over the samples, or how many nearest samples to join. `None`
-            turns that graph off. Under `jit` or `vmap` over `X`, it must be an adjacency.
-        feature_neighbours: Likewise over the features, such as `jnmf.graphs.grid(image_shape)`.
-        mode: `"robust"` lowers the weight of large errors, `"emphasis"` raises it, and `None`
-            turns the weights off.
-        weights: Weights to multiply those by, such as `jnmf.weights.observed(X)`.
-        rounds: How often to reweigh.
+        X: The data, samples x features, in any form that `factorize` takes.
+        rank: The number of components.
+        key: A JAX random key or an integer seed, for the random start.
+        lam: The strength of the graph penalty. It has no units, because it is multiplied by the mean weight
+            of an entry and divided by the mean degree of the error graph.
+        neighbours: How many nearest samples to join each sample to, or an adjacency matrix over the samples.
+            `None` turns this graph off. If `X` is traced, a number cannot be used.
+        feature_neighbours: The same for a graph over the features, such as `jnmf.graphs.grid(image_shape)`.
+        mode: `"robust"` lowers the weight of large residuals and `"emphasis"` raises it, as in
+            `jnmf.weights.from_errors`. `None` turns the reweighting off.
+        weights: Weights of your own, such as `jnmf.weights.observed(X)`, by which those are multiplied.
+        sigma: The width `σ` of the error graph, as for `jnmf.graphs.error_graph`.
+        epsilon: The cut-off `ε` of the error graph, as for `jnmf.graphs.error_graph`.
+        rounds: How many times the weights and the graphs are computed.
+        init: The start, as for `factorize`. It is random by default, because a start from singular vectors
+            has already fitted the outliers.
+        tol: The tolerance of the last round, which alone runs until it converges.
+        max_steps: The most steps to take in the last round.
 
-    `sigma` and `epsilon` are those of `jnmf.graphs.error_graph`. `key` and `init` give the start, as in
-    `factorize`, and `tol` and `max_steps` apply to the last round, which runs until it converges.
+    Returns:
+        An `ErrorGraphFit`, which is a `Fit` that also holds the weights, the graphs and the outlier scores.
+
+    Example:
+        ```python
+        corrupted = X.copy()
+        corrupted[0, 0] = 500
+        robust = jnmf.error_graph_nmf(corrupted, 3)
+        print(robust.outliers[0, 0])
+        ```
     """
     table = Table.of(X)
     X, lam, init = as_matrix(table, "X"), scalar(lam, "lam"), start_in_order(init, table.names, "init")

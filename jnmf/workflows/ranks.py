@@ -37,8 +37,14 @@ class RankSelection:
     reason: str
 
     def table(self) -> "pd.DataFrame":
-        """Per rank: the median held-out error, the standard error of its gap to the lowest one, the
-        mean and the least stability of the components, and how many runs failed."""
+        """Return a DataFrame with a row for each rank and these columns.
+
+        - `rank`: the rank.
+        - `heldout`: the median held-out error of its runs.
+        - `standard_error`: the standard error of the difference between that error and the lowest one.
+        - `stability` and `least_stability`: the mean and the lowest stability of its components.
+        - `failed`: how many of its runs failed.
+        """
         import pandas as pd
 
         return pd.DataFrame(self._columns)

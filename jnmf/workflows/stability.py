@@ -112,14 +112,23 @@ class Consensus:
 
     @property
     def W(self) -> Array:
+        """The coefficients for the consensus components, samples x rank."""
         return self.fit.W
 
     @property
     def H(self) -> Array:
+        """The consensus components, rank x features."""
         return self.fit.H
 
     def coclustering(self, samples: slice | np.ndarray = slice(None)) -> np.ndarray:
-        """For each two of the `samples`, the share of runs in which one component leads in both."""
+        """Return, for each pair of samples, the share of runs in which both have the same largest component.
+
+        Args:
+            samples: A slice or an array of row numbers that picks the samples. The default is all of them.
+
+        Returns:
+            A symmetric array with a row and a column for each of those samples.
+        """
         count = len(self.runs[0].W[samples])
         require_memory(12.0 * count**2, f"Co-clustering {count:,} samples")
         together, seen = np.zeros((2, count, count), np.float32)
@@ -144,7 +153,11 @@ class Consensus:
 
     @functools.cached_property
     def cophenetic(self) -> float:
-        """How nearly the co-clustering is a hierarchy: 1 for clean clusters (Brunet et al. 2004)."""
+        """The cophenetic correlation of `coclustering()` (Brunet et al. 2004).
+
+        It is 1 if the samples fall into the same clusters in every run, and lower if the runs disagree. At
+        most 2,000 evenly spaced samples are used.
+        """
         from scipy.cluster.hierarchy import cophenet
 
         _, distances, tree = self.clustered()

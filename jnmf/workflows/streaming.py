@@ -32,27 +32,43 @@ def factorize_stream(
     checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> Fit:
-    """Factorize `X` a block of rows at a time. Memory holds a few blocks and the factors.
+    """Factorize data that is larger than memory, by reading a block of rows at a time.
 
-    It starts from a fit to a sample of the rows, and to the rows that this explains worst. Each pass then
-    improves `W` block by block, and `H` from sums over the blocks. One more pass solves for `W`, or with
-    `tol=0` only improves it. The result's `steps` counts the others.
+    Only a few blocks and the two factors are held in memory. The start is a fit to a random subset of the
+    rows, together with the rows which that fit explains worst. Each pass over the data then improves `W`
+    block by block, and `H` from sums over all the blocks. A final pass solves for `W`, or with `tol=0` only
+    improves it. This function cannot be used under `jax.jit`, `jax.vmap` or `jax.grad`.
 
     Args:
-        X: MatrixLikething with a `shape` whose rows can be sliced, such as a memory map, an HDF5 dataset or
-            a backed AnnData. Or an iterable of dense or sparse blocks of any size, or a function
-            that returns one, which gives the same rows in the same order each time.
-        objective: A built-in loss without weights, with `l1`, `l2` or `overlap` on `W` and any
-            terms on `H`. It counts over all the rows, as in `factorize`.
-        block_rows: How many rows are in memory at once. The default is about 8 million entries.
-        init: The name of the sample's start, as in `factorize`; or `H`, `(W, H)` or a `Fit`, to
-            go on from that `H`.
-        start_steps: The limit on steps in the fit to the sample.
-        checkpoint: A folder to which the run is saved, after each pass and every minute, so that
-            the same call resumes.
-        progress: Whether to show a bar. The default is to do so on a terminal.
+        X: The data, samples x features. It may be anything that has a `shape` and whose rows can be sliced,
+            such as a memory map, an HDF5 dataset or a backed AnnData. It may also be an iterable of dense or
+            sparse blocks of any size, or a function that returns one. These must give the same rows in the
+            same order on every pass.
+        rank: The number of components.
+        objective: A built-in loss without weights, with any of `l1`, `l2` and `overlap` on `W` and smooth
+            penalties on `H`. It is summed over all the rows, so strengths mean what they do in `factorize`.
+        block_rows: The number of rows in a block. The default gives blocks of about 8 million entries.
+        init: The name of the start for the fit to the subset, as for `factorize`. Alternatively an array `H`,
+            a pair `(W, H)` or a `Fit`, whose `H` is then the start.
+        key: A JAX random key or an integer seed, for `init="random"`.
+        normalize: How the scale is divided between `W` and `H`, as for `factorize`.
+        fixed: Known components, as for `factorize`. Entries of `W` cannot be fixed.
+        tol: The tolerance at which the fit stops, as for `factorize`.
+        max_passes: The most passes to make over the data, not counting the final one.
+        start_steps: The most steps to take in the fit to the subset.
+        allow_negative: Whether to accept negative entries in `X`, which noisy measurements can have.
+        checkpoint: A folder to which the run is saved after each pass and every minute, so that the same call
+            resumes after an interruption.
+        progress: Whether to show a progress bar. By default it is shown only on a terminal.
 
-    The other arguments are those of `factorize`.
+    Returns:
+        A `Fit`, whose `steps` is the number of passes before the final one.
+
+    Example:
+        ```python
+        np.save("large.npy", X)
+        streamed = jnmf.factorize_stream(np.load("large.npy", mmap_mode="r"), 3)
+        ```
     """
     from tqdm import tqdm
 

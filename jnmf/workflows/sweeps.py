@@ -36,7 +36,21 @@ def failed(fit: Fit) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Sweep:
-    """The result of `sweep`. `fits[i]` is the fit in row `i` of `table()`, as NumPy arrays."""
+    """The result of `sweep`: all its fits, a table that compares them, and the best one.
+
+    A setting is one rank with one value of each parameter in the grid.
+
+    Attributes:
+        fits: Every `Fit`, with NumPy arrays as factors. `fits[i]` belongs to row `i` of `table()`. With a
+            hold-out, these were fitted without the hidden entries.
+
+    Example:
+        ```python
+        result = jnmf.sweep(X, 3, restarts=3)
+        print(result.table()[["start", "objective", "status"]])
+        H = result.best.H
+        ```
+    """
 
     fits: list[Fit]
     _design: Design
@@ -45,7 +59,16 @@ class Sweep:
     _refit: Callable[[Member, Fit], Fit]
 
     def table(self) -> "pd.DataFrame":
-        """One row per fit: its parameters, rank and start, and how it ended."""
+        """Return a DataFrame with a row for each fit.
+
+        It has a column for each parameter of the grid, and these:
+
+        - `rank` and `start`: the rank, and the number of the start, counting from 0.
+        - `objective` and `loss`: the fit's `value` and `loss`.
+        - `heldout`: the error on the hidden entries, or NaN without a hold-out.
+        - `score`: the result of the function `score`, if there was one.
+        - `steps` and `status`: how many steps the fit took, and the name of its `Status`.
+        """
         import pandas as pd
 
         table = pd.DataFrame(
@@ -69,7 +92,10 @@ class Sweep:
         return table
 
     def best_starts(self) -> list[int]:
-        """For each setting with a fit that did not fail, the row with the lowest objective."""
+        """Return, for each setting, the row of `table()` whose start reached the lowest objective.
+
+        Fits that collapsed, diverged or had invalid input are left out, as is a setting with no others.
+        """
         settings: dict[tuple[int, int], list[int]] = {}
         for m in self._design.members:
             if not failed(self.fits[m.index]):
@@ -78,7 +104,7 @@ class Sweep:
 
     @property
     def best_index(self) -> int:
-        """The row of the table that `best` comes from."""
+        """The row of `table()` that `best` comes from."""
         rows = self.best_starts()
         if len({(m.point, m.rank) for m in self._design.members}) > 1:
             if self._scores is None and self._heldout is None:
@@ -94,12 +120,18 @@ class Sweep:
 
     @property
     def best_params(self) -> Options:
+        """The parameters of the best setting by name, including its `rank`."""
         best = self._design.members[self.best_index]
         return self._design.points[best.point] | {"rank": best.rank}
 
     @functools.cached_property
     def best(self) -> Fit:
-        """The best start of the best setting, fitted to all the data."""
+        """The best start of the best setting, as a `Fit` to all the data.
+
+        The best setting has the highest score, or without a `score` the lowest held-out error. If there are
+        several settings and neither of those, this raises a `ValueError`. After a hold-out, the fit to all
+        the data is made on first use.
+        """
         return self._refit(self._design.members[self.best_index], self.fits[self.best_index])
 
     def __repr__(self) -> str:
@@ -122,21 +154,47 @@ def sweep(
     progress: bool | None = None,
     **options: Any,
 ) -> Sweep:
-    """Fit every combination of the `grid`, the `ranks` and the starts.
+    """Fit every combination of some ranks, a grid of parameters and several starts.
+
+    The fits share compiled programs and run together, which is faster than a loop over `factorize`. A fit
+    that fails does not stop the others, and is marked by its status.
 
     Args:
-        make_objective: Builds the objective from one value of each entry of `grid`, by name. With
-            no grid, an objective itself will do.
-        restarts: Starts per setting. Start `i` has the key `fold_in(key, i)`, and all but the
-            first are random.
-        holdout: The fraction of entries to hide from the fits and score them on.
-        score: A function of a fit, higher for better. It decides `best` in place of the hold-out.
-        fit: A function `(X, rank, key, **params) -> Fit` to sweep in place of an objective. With a
-            hold-out it must take `weights=`, and is scored by squared error.
-        memory: Bytes that a batch may use. The default is a quarter of the device's.
-        checkpoint: A folder in which finished fits are kept, so that the same call resumes.
-        progress: Whether to show a bar. The default is to do so on a terminal.
-        options: Passed on to `factorize`, or to `fit`.
+        X: The data, samples x features, in any form that `factorize` takes.
+        ranks: One rank, or several.
+        make_objective: A function that returns the objective. It is called with one value of each parameter
+            in `grid`, as keyword arguments. Without a grid, an objective itself will do.
+        grid: A dictionary from the name of each parameter to a list of its values, such as
+            `{"strength": [0.1, 1.0]}`.
+        restarts: The number of starts for each combination. All but the first are random.
+        holdout: The fraction of the entries to hide from the fits. The error on those entries then decides
+            which rank and parameters are best.
+        score: A function that takes a `Fit` and returns a number that is higher for a better one. It decides
+            which is best in place of the held-out error.
+        fit: A function `(X, rank, key, **params)` that returns a `Fit`, such as `error_graph_nmf`, to run in
+            place of `factorize` with an objective. With a hold-out it must take `weights=`, and its held-out
+            error is the squared error.
+        key: A JAX random key or an integer seed, for the starts and the hidden entries. Start `i` gets the
+            key `jax.random.fold_in(key, i)`.
+        memory: The bytes that the fits which run together may use. The default is a quarter of the device's
+            memory.
+        checkpoint: A folder in which finished fits are kept, so that the same call resumes after an
+            interruption.
+        progress: Whether to show a progress bar. By default it is shown only on a terminal.
+        **options: Further arguments for `factorize`, or for `fit`. Here `init` must be a name, and applies
+            only to the first start.
+
+    Returns:
+        A `Sweep`, which holds all the fits, a `table()` of them and the `best` one.
+
+    Example:
+        ```python
+        def sparse_coefficients(strength):
+            return jnmf.frobenius() + jnmf.l1(strength, on="W")
+
+        result = jnmf.sweep(X, 3, sparse_coefficients, {"strength": [0.1, 1.0]}, holdout=0.1)
+        print(result.best_params)
+        ```
     """
     design = plan(X, ranks, grid, restarts, key, memory, options, densify=fit is None)
     X, options, members = design.X, design.options, design.members

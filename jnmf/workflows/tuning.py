@@ -29,7 +29,21 @@ ADJOINT = Implicit(tol=1e-4, max_steps=500, max_iterations=300)
 
 
 class Tuned(NamedTuple):
-    """The best `params` seen, their `fit` to all the data, and the held-out error at each step."""
+    """The result of `tune`.
+
+    Attributes:
+        params: The values, by name, that had the lowest held-out error.
+        fit: The `Fit` to all the data with those values.
+        errors: The held-out error at each step of the search.
+
+    Example:
+        ```python
+        def sparse_coefficients(strength):
+            return jnmf.frobenius() + jnmf.l1(strength, on="W")
+
+        params, best_fit, errors = jnmf.tune(X, 3, sparse_coefficients, {"strength": 0.1}, steps=3)
+        ```
+    """
 
     params: dict[str, np.ndarray]
     fit: Fit
@@ -48,15 +62,35 @@ def tune(
     key: KeyLike = None,
     **options: Any,
 ) -> Tuned:
-    """Minimise the held-out error of `factorize(X, rank, make_objective(**params))` over `params`.
+    """Learn the numbers in an objective, such as penalty strengths, by gradient descent on held-out error.
+
+    Some entries of `X` are hidden. Each step fits the others with `make_objective(**params)`, and moves
+    `params` along the gradient of the error on the hidden entries. Unlike a grid search with `sweep`, this
+    can learn many numbers at once.
 
     Args:
-        params: Positive starting values by name, numbers or arrays. Their logarithms are learnt.
-        holdout: The fraction of the entries that is hidden from the fits, to score them on.
-        steps: How many fits to try.
-        optimizer: An Optax optimiser. The default is Adam.
-        key: Chooses the hidden entries, and a random start if there is one.
-        options: Passed on to `factorize`.
+        X: The data, samples x features, in any form that `factorize` takes.
+        rank: The number of components.
+        make_objective: A function that takes the `params` as keyword arguments and returns an `Objective`.
+        params: The starting values by name, as numbers or arrays. They must be positive, because their
+            logarithms are what is learnt.
+        holdout: The fraction of the entries to hide.
+        steps: How many gradient steps to take. Each needs one fit.
+        optimizer: An Optax optimiser. The default is Adam with a learning rate of 0.25.
+        key: A JAX random key or an integer seed, which chooses the hidden entries and any random start.
+        **options: Further arguments for `factorize`.
+
+    Returns:
+        A `Tuned`, which holds the best values and their fit to all the data.
+
+    Example:
+        ```python
+        def sparse_coefficients(strength):
+            return jnmf.frobenius() + jnmf.l1(strength, on="W")
+
+        tuned = jnmf.tune(X, 3, sparse_coefficients, {"strength": 0.1}, steps=3)
+        print(tuned.params["strength"])
+        ```
     """
     import optax  # slow to import
 
