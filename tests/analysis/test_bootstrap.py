@@ -111,6 +111,11 @@ def test_intervals_are_labelled_nested_and_in_the_units_of_the_data(table):
         assert ((low >= 0) & (low <= inner_low) & (inner_low <= own)).all(axis=None)
         assert ((own <= inner_high) & (inner_high <= high)).all(axis=None)
         assert 0 < width(result, what) < 0.5 * own.mean(axis=None)
+    # Of 40 sorted draws, the second and the second last leave 2/41 of further draws on each side.
+    low, high = result.interval("H", 37 / 41)
+    ordered = np.sort(result.H, axis=0)
+    np.testing.assert_allclose(low, np.minimum(ordered[1], model.H), rtol=1e-5, atol=1e-9)
+    np.testing.assert_allclose(high, np.maximum(ordered[-2], model.H), rtol=1e-5, atol=1e-9)
 
 
 def test_the_key_decides_and_the_order_of_named_data_does_not(table, model):

@@ -179,5 +179,5 @@ def test_match_leaves_components_without_a_counterpart():
     assert jnmf.match(H, KNOWN.to_numpy()).match.dropna().to_dict() == {0: 0, 2: 2}
     table = jnmf.match(MODEL, KNOWN[:1], unique=True)
     assert table.match.notna().sum() == 1 and table.cosine.sum() == pytest.approx(1)
-    with pytest.raises(NameMatchError):
+    with pytest.raises(NameMatchError, match="60 are absent: 'otherf0'"):
         jnmf.match(KNOWN, KNOWN.add_prefix("other"))

@@ -8,10 +8,11 @@ import pandas as pd
 import pytest
 import scipy.sparse
 from click.testing import CliRunner
+from sklearn.decomposition import NMF
 
 import jnmf
 from jnmf.cli import main
-from tests.helpers import distance, noisy
+from tests.helpers import distance, laplacian, noisy
 
 FRAME = pd.DataFrame(noisy(), [f"s{i}" for i in range(30)], [f"f{j}" for j in range(20)])
 
@@ -32,6 +33,12 @@ def run(command, code=0):
 
 def table(path):
     return pd.read_csv(path, index_col=0)
+
+
+def assert_fits_as_scikit_learn_does(out):
+    least = NMF(3, tol=1e-8, max_iter=5_000, random_state=0).fit(FRAME.astype(float)).reconstruction_err_
+    found = table(f"{out}/W.csv").to_numpy() @ table(f"{out}/H.csv").to_numpy()
+    assert np.linalg.norm(FRAME - found) == pytest.approx(least, rel=5e-3)
 
 
 def test_fit_writes_labelled_results_and_transform_reproduces_them(folder):
@@ -56,6 +63,9 @@ def test_uncertainties_are_matched_by_name():
     run("fit data.csv --rank 3 --uncertainty u.csv --alpha 0.1 --lam 0.1 --out out")
     fit = jnmf.load("out/model.jnmf").fit
     assert fit.loss == pytest.approx((((FRAME - fit.W @ fit.H) / u) ** 2).sum().sum() / 2, rel=1e-3)
+    overlap = (fit.H @ fit.H.T).sum() - (fit.H**2).sum()
+    roughness = np.trace(fit.W.T @ laplacian(jnmf.graphs.knn(FRAME, 5)) @ fit.W)
+    assert fit.value - fit.loss == pytest.approx(0.1 * (overlap + roughness) / 2, rel=1e-3)
     assert "--uncertainty" in run("transform data.csv --model out --out new", 1)
     assert "left out" in run("transform data.csv --model out --uncertainty u.csv --out new")
 
@@ -67,6 +77,8 @@ def test_sweep_rank_and_consensus():
     run("consensus data.csv --rank 3 --restarts 4 --out c")
     assert table("c/stability.csv").stability.min() > 0.9
     assert all(table(f"{out}/H.csv").shape == (3, 20) for out in "abc")
+    for out in "abc":
+        assert_fits_as_scikit_learn_does(out)
 
 
 def test_results_are_never_replaced_unasked_or_left_half_written(folder, monkeypatch):
@@ -135,6 +147,7 @@ def test_stream_reads_a_layer_block_by_block(folder, form):
     assert "pass(es)" in run(f"{command} --layer counts --checkpoint saved")
     W, H = table("out/W.csv"), table("out/H.csv")
     assert distance((W @ H).loc[FRAME.index, FRAME.columns], FRAME) < 0.25
+    assert_fits_as_scikit_learn_does("out")
     assert (folder / "saved/stream.npz").exists() and list(jnmf.load("out/model.jnmf").samples) == list(
         FRAME.index
     )
@@ -144,6 +157,7 @@ def test_stream_takes_a_transposed_npy_and_names_what_it_cannot_take():
     np.save("data.npy", FRAME.to_numpy().T)
     run("fit data.npy --stream --transpose --block-rows 16 --rank 3 --out out")
     assert distance(table("out/W.csv").to_numpy() @ table("out/H.csv").to_numpy(), FRAME) < 0.25
+    assert_fits_as_scikit_learn_does("out")
     anndata.AnnData(scipy.sparse.csc_matrix(FRAME)).write_h5ad("columns.h5ad")
     for arguments, message in [
         ("data.csv --stream", "only npy, h5ad and 10x h5"),
@@ -169,7 +183,10 @@ def test_missing_cells_are_filled_within_the_data_and_empty_samples_are_named():
     gappy.iloc[4] = np.nan
     gappy.to_csv("gappy.csv")
     assert "no observed cell in row 's4'" in run("fit gappy.csv --rank 10 --out out")
-    assert (table("out/W.csv") @ table("out/H.csv")).max().max() < 2 * FRAME.max().max()
+    filled = table("out/W.csv") @ table("out/H.csv")
+    assert filled.max().max() < 2 * FRAME.max().max()
+    errors = [((guess - FRAME)[gappy.isna()].drop("s4") ** 2).sum().sum() for guess in (filled, gappy.mean())]
+    assert errors[0] < errors[1]  # the gaps are filled better than by the features' means
 
 
 def test_transform_reads_the_layer_that_the_model_was_fitted_to():

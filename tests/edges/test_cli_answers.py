@@ -33,6 +33,12 @@ def test_refit_gives_named_amounts_with_intervals_and_quality(tmp_path):
     amounts = table("out/amounts.csv")
     assert distance(amounts[WRITTEN], AMOUNTS) < 0.03 and not amounts[["d", "e"]].any(axis=None)
     np.testing.assert_allclose(table("out/proportions.csv").sum(axis=1), 1)
+    np.testing.assert_allclose(
+        table("out/proportions.csv"), amounts.div(amounts.sum(axis=1), axis=0), rtol=1e-6
+    )
+    summary = table("out/components.csv").loc[WRITTEN]
+    np.testing.assert_allclose(summary.share, AMOUNTS.sum(axis=0) / AMOUNTS.sum(), rtol=0.02)
+    assert summary.samples.tolist() == np.count_nonzero(AMOUNTS, axis=0).tolist()
     assert table("out/quality.csv").cosine.min() > 0.99
     intervals = pd.read_csv("out/amount_intervals.csv").pivot(index="sample", columns="component")
     low, amount, high = (intervals[name].loc[FRAME.index, WRITTEN] for name in ("low", "amount", "high"))
@@ -80,6 +86,7 @@ def test_q_is_that_of_epa_pmf(tmp_path):
     expected = [((errors / u) ** 2).sum().sum(), ((errors / widened) ** 2).sum().sum(), 598 - 3 * (30 + 20)]
     assert outlying.any(axis=None) and printed_q(output) == pytest.approx(expected, rel=1e-3)
     np.testing.assert_allclose(table("out/Q.csv").sum()[:3], expected, rtol=1e-4)
+    assert table("out/Q.csv").outliers.tolist() == outlying.sum().tolist()
     assert "<td>448</td>" in (tmp_path / "out/report.html").read_text()
     data.iloc[:, 1:].to_csv("fewer.csv")
     true, _, freedom = printed_q(run("transform fewer.csv --model out --uncertainty u.csv --out new"))

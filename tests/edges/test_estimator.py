@@ -83,10 +83,15 @@ def test_nan_is_missing(storage):
 
 def test_custom_starts_restarts_and_solvers():
     W, H = start()
-    assert jnmf.NMF(init="custom").fit(X, W=W, H=H).n_components_ == RANK
+    custom, turned = (
+        jnmf.NMF(init="custom").fit(X, W=W[:, order], H=H[order]) for order in ([0, 1, 2], [2, 0, 1])
+    )
+    assert custom.n_components_ == RANK and distance(turned.components_, custom.components_[[2, 0, 1]]) < 0.01
     one, several = (jnmf.NMF(6, restarts=n, random_state=0).fit(X).reconstruction_err_ for n in (1, 8))
     assert several < one
-    assert jnmf.NMF(RANK, solver=jnmf.ALS()).fit(X).status_ is jnmf.Status.CONVERGED
+    by_als = jnmf.NMF(RANK, solver=jnmf.ALS()).fit(X)
+    assert by_als.status_ is jnmf.Status.CONVERGED
+    assert by_als.reconstruction_err_ == close(custom.reconstruction_err_, rel=1e-3)
     with pytest.raises(ValueError, match="objective="):
         jnmf.NMF(RANK, objective=jnmf.kl(), alpha_W=1).fit(X)
 

@@ -51,6 +51,9 @@ def test_anndata_is_filled_as_scanpy_would(tmp_path):
     jnmf.factorize_anndata(adata, RANK, layer="counts", mask_var="chosen")
     rebuilt = adata.obsm["X_nmf"] @ adata.varm["nmf_components"].T
     assert not rebuilt[:, ::4].any() and distance(rebuilt[:, 1::4], X[:, 1::4]) < 0.25
+    misfit = ((rebuilt - X)[:, adata.var["chosen"]] ** 2).sum() / 2
+    assert adata.uns["nmf"]["loss"] == close(misfit, rel=1e-4)
+    assert adata.uns["nmf"]["params"] == {"rank": RANK, "layer": "counts", "objective": "Frobenius"}
     adata.write_h5ad(tmp_path / "out.h5ad")
     assert anndata.read_h5ad(tmp_path / "out.h5ad").uns["nmf"]["status"] == "CONVERGED"
 

@@ -184,6 +184,13 @@ def test_aligned_weights_are_those_of_the_formula():
     assert jnmf.frobenius(a["u"])(X, a["W"], a["H"]) == pytest.approx(expected, rel=1e-5)
 
 
+def test_aligned_sparse_weights_keep_their_background():
+    weights = ARGUMENTS["weights"].where(ARGUMENTS["weights"] > 2, 0)
+    listed = jnmf.weights.sparse(sparse_frame(weights.iloc[::-1, ::-1]), 0.3)
+    expected = (weights.where(weights > 0, 0.3) * (X - np.matmul(*start())) ** 2).sum().sum() / 2
+    assert weights_as_fitted(listed) == pytest.approx(expected, rel=1e-5)
+
+
 def test_absent_and_repeated_names_are_listed():
     u, H = ARGUMENTS["u"], ARGUMENTS["H"]
     with pytest.raises(jnmf.NameMatchError, match=r"rows of the weights.*2 are absent: 's3', 's4'") as caught:

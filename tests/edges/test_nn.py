@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from scipy.optimize import nnls
 
 import jnmf
 from tests.helpers import RANK, distance, matched, noisy, planted
@@ -18,6 +19,20 @@ def test_a_layer_from_a_fit_gives_the_fits_coefficients():
     assert [leaf.shape for leaf in jax.tree.leaves(layer)] == [(RANK, 20)]
     with pytest.raises(ValueError, match="vmap"):
         layer(noisy())
+
+
+def test_a_layer_solves_for_negative_input_as_nnls_does():
+    layer, x = jnmf.nn.NMFLayer(20, RANK, key=0), noisy()[4] - np.float32(0.1)
+    assert x.min() < 0 and distance(layer(x), nnls(np.asarray(layer.H).T, x)[0]) < 1e-4
+
+
+def test_an_objective_that_is_passed_to_the_call_replaces_the_layers_own():
+    layer, x = jnmf.nn.NMFLayer(20, RANK, key=0), noisy()[4]
+    H = np.asarray(layer.H, float)
+    # An l1 penalty has the effect of lowering the example's product with each component by its strength.
+    expected = nnls(H.T, x - np.linalg.pinv(H) @ np.full(RANK, 0.3))[0]
+    assert distance(layer(x, jnmf.frobenius() + jnmf.l1(0.3, "W")), expected) < 1e-4
+    assert distance(layer(x), expected) > 0.1
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from scipy.linalg import block_diag
 
 import jnmf
 from jnmf.channels import as_channels
@@ -26,9 +27,7 @@ def drawn(figure):
 def test_pictures_of_a_fit_show_its_numbers():
     fit, plot = jnmf.factorize(X, RANK), jnmf.plot
     H = np.asarray(fit.H)
-    np.testing.assert_array_equal(
-        drawn(plot.convergence({"a": fit}))[0].lines[0].get_ydata(), fit.history.values
-    )
+    np.testing.assert_array_equal(drawn(plot.convergence({"a": fit}))[0].lines[0].get_data(), fit.history)
     np.testing.assert_array_equal(drawn(plot.components(fit))[1].lines[0].get_ydata(), H[1])
     np.testing.assert_array_equal(
         drawn(plot.components(fit, shape=(4, 5)))[2].images[0].get_array(), H[2].reshape(4, 5)
@@ -55,13 +54,22 @@ def test_pictures_of_many_fits_show_their_numbers():
     result = jnmf.sweep(X, RANK, jnmf.pe_nmf, {"alpha": [0, 1.0], "beta": [0.3, 0.1, 0.0]})
     expected = result.table().loss.to_numpy().reshape(2, 3).T
     np.testing.assert_array_equal(drawn(jnmf.plot.sweep(result))[0].images[0].get_array(), expected)
+    # Over the parameter that is not drawn, each cell shows the lowest loss.
+    over_beta = drawn(jnmf.plot.sweep(result, "alpha", "rank"))[0].images[0].get_array()
+    np.testing.assert_array_equal(over_beta, [expected.min(axis=0)])
     ranks = jnmf.select_rank(X, [2, 3], restarts=2)
-    np.testing.assert_allclose(
-        drawn(jnmf.plot.rank_selection(ranks))[1].lines[0].get_ydata(), ranks.table().stability
-    )
+    (errors, stabilities), table = drawn(jnmf.plot.rank_selection(ranks)), ranks.table()
+    for line, column in zip(
+        [errors.lines[0], *stabilities.lines[:2]], ["heldout", "stability", "least_stability"], strict=True
+    ):
+        np.testing.assert_allclose(line.get_xydata(), table[["rank", column]])
     agreed = jnmf.consensus(X, RANK, restarts=3)
     shown = drawn(jnmf.plot.consensus_matrix(agreed))[0].images[0].get_array()
     assert shown.sum() == pytest.approx(agreed.coclustering().sum())
+    # The runs agree, so in cluster order each group of samples is one square on the diagonal.
+    sizes = np.bincount((agreed.W * agreed.H.sum(axis=1)[None]).argmax(axis=1))
+    squares = (block_diag(*(np.ones((n, n)) for n in order)) for order in itertools.permutations(sizes))
+    assert any(np.array_equal(shown, expected) for expected in squares)
 
 
 def model_with(H, features=None, samples=None, W=None, **fields):

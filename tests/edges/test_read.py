@@ -98,6 +98,11 @@ def test_nothing_is_dropped_without_a_note(tmp_path):
     assert read(tmp_path, "u1,5,,,,\nu2,1,2,3,4,5\n").samples.tolist() == ["u1", "u2"]
 
 
+@pytest.mark.parametrize("content", ['id,a,b\nx,"-1,234.5",-2.5\n', "id;a;b\nx;-1.234,5;-2,5\n"])
+def test_numbers_with_grouped_thousands_keep_their_sign(tmp_path, content):
+    assert read(tmp_path, content).X.tolist() == [[-1234.5, -2.5]]
+
+
 def test_numbers_keep_every_digit(tmp_path):
     values = np.random.default_rng(0).lognormal(0, 10, (20, 3))
     pd.DataFrame(values, columns=COLUMNS).to_csv(tmp_path / "table.csv")
@@ -194,3 +199,6 @@ def test_cell_ranger_output_has_cells_as_rows(tmp_path):
 def test_real_files(data_folder, name, shape):
     table = jnmf.io.read(data_folder / "files" / name)
     assert table.X.shape == (len(table.samples), len(table.features)) == shape
+    if name.endswith((".txt", ".csv")):
+        frame = pd.read_csv(data_folder / "files" / name, sep="," if name.endswith(".csv") else "\t")
+        np.testing.assert_allclose(table.X, frame.dropna(how="all").select_dtypes("number"), rtol=1e-10)

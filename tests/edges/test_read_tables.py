@@ -303,7 +303,7 @@ def test_an_oversized_sheet_is_refused_before_it_is_filled(tmp_path, edit):
     assert time.process_time() - start < 2
     tracemalloc.start()
     try:
-        with pytest.raises(FileTooLargeError):
+        with pytest.raises(FileTooLargeError, match=r"book\.xlsx"):
             jnmf.io.read(path)
         assert tracemalloc.get_traced_memory()[1] < 50e6
     finally:

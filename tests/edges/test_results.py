@@ -120,6 +120,9 @@ def test_a_huge_sparse_matrix_is_prepared_as_it_is():
     )
     prepared = prepare_input(huge, jnmf.frobenius(), variable_genes=100_000, unit_variance=True).table.X
     assert prepared.shape == (200_000, 100_000) and 0 < prepared.nnz <= 5000
+    means, squares = prepared.mean(axis=0), (prepared * prepared).mean(axis=0)
+    np.testing.assert_allclose((squares - means**2)[means > 0], 1, rtol=1e-4)
+    assert np.count_nonzero(means) == len(np.unique(huge.col))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import pandas as pd
 import pytest
 
 import jnmf
+from jnmf.cli.inputs import Arguments
+from jnmf.cli.objective import objective_builder
 from tests.edges.test_cli import folder, run, table  # noqa: F401
 from tests.fit.test_constraints import FEATURES, RANK, SAMPLES, X, has_one_peak, soft_threshold, symmetric
 from tests.helpers import close, distance
@@ -69,6 +71,29 @@ def test_the_command_builds_terms():
     )
     _, top, flat, volume = jnmf.load("more/model.jnmf").objective.terms
     assert (top.k, top.on, flat.strength, flat.shape, volume.name) == (2, "W", 0.5, (4, 6), "MinVolume")
+
+
+OPTIONS = {
+    "bounds:0.1,2": lambda on: jnmf.bounds(0.1, 2, on),
+    "increasing": lambda on: jnmf.monotone(on, increasing=True),
+    "decreasing": lambda on: jnmf.monotone(on, increasing=False),
+    "simplex": jnmf.simplex,
+    "kl-sparsity:0.5,0.2": lambda on: jnmf.kl_sparsity(0.5, on, target=0.2),
+    "group-lasso:0.5": lambda on: jnmf.group_lasso(0.5, on),
+    "l1:0.5": lambda on: jnmf.l1(0.5, on),
+    "l2:0.5": lambda on: jnmf.l2(0.5, on),
+    "log-sparsity:0.5": lambda on: jnmf.log_sparsity(0.5, on),
+    "overlap:0.5": lambda on: jnmf.overlap(0.5, on),
+}
+
+
+@pytest.mark.parametrize("text", OPTIONS)
+def test_each_option_of_the_command_builds_the_term_that_it_names(text):
+    arguments = Arguments(loss="frobenius", on_w=(text,), on_h=(text,))
+    _, *terms = objective_builder(arguments, X, None)().terms
+    for found, expected in zip(terms, (OPTIONS[text]("W") + OPTIONS[text]("H")).terms, strict=True):
+        assert type(found) is type(expected)
+        np.testing.assert_equal(vars(found), vars(expected))
 
 
 @pytest.mark.usefixtures("folder")

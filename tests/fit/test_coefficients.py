@@ -103,5 +103,7 @@ def test_log_sparsity_drops_the_components_that_a_sample_lacks():
     X = rng.poisson(amounts @ H)
     found = np.asarray(jnmf.transform(X, H, jnmf.kl() + jnmf.log_sparsity(5)))
     assert ((found > 0) == (amounts > 0)).mean() > 0.99 and found.sum() > 0.98 * X.sum()
+    gradient = (1 - X / np.maximum(found @ H, 1e-30)) @ H.T + 5 / (1 + found)
+    assert np.abs(gradient[found > 0]).max() < 1e-3
     value = kl_div(X, found @ H).sum() + 5 * np.log1p(found).sum()
     assert (jnmf.kl() + jnmf.log_sparsity(5))(X, found, H) == pytest.approx(value, rel=1e-4)

@@ -64,6 +64,11 @@ TERMS = {
     "groups": (jnmf.group_lasso(1.0, "H"), lambda W, H: np.allclose(np.linalg.norm(H, axis=1), 1)),
     "own": (jnmf.constraint(symmetric), lambda W, H: np.allclose(H, H[:, ::-1], atol=1e-6)),
 }
+# What the penalties among them add to the loss. A constraint adds nothing.
+PENALTIES = {
+    "line": lambda H: 3 * np.abs(np.diff(H)).sum(),
+    "groups": lambda H: np.linalg.norm(H, axis=0).sum(),
+}
 
 
 @pytest.mark.parametrize("loss", [F, KL], ids=["frobenius", "kl"])
@@ -75,6 +80,11 @@ def test_default_fits_converge_within_their_constraints(name, loss):
     further = jnmf.factorize(X, RANK, loss + term, init=fit, tol=0, max_steps=2000)
     assert holds(*factors(further)) and fit.value <= 1.01 * further.value
     np.testing.assert_allclose(fit.value, (loss + term)(X, fit.W, fit.H), rtol=1e-4)
+    W, H = factors(fit)
+    misfit = ENTRY["kl" if loss is KL else "frobenius"](X, W @ H).sum()
+    np.testing.assert_allclose(
+        fit.value, misfit + (PENALTIES[name](H) if name in PENALTIES else 0), rtol=1e-4
+    )
 
 
 def test_a_fit_that_is_cut_short_is_allowed_too_and_goes_on_exactly():
@@ -254,7 +264,10 @@ def test_a_number_times_an_objective_scales_its_penalties_and_keeps_its_constrai
 def test_a_layer_keeps_its_components_allowed():
     layer = jnmf.nn.NMFLayer(FEATURES, RANK, F + jnmf.unimodal() + jnmf.top_k(1), key=0)
     assert has_one_peak(layer.H) and np.allclose(np.linalg.norm(layer.H, axis=1), 1)
-    assert (np.count_nonzero(jax.vmap(layer)(X), axis=1) == 1).all()
+    W, shadows = np.asarray(jax.vmap(layer)(X)), X @ np.asarray(layer.H).T
+    assert (np.count_nonzero(W, axis=1) == 1).all()
+    # The best single component of unit length is the one on which a sample projects farthest.
+    np.testing.assert_allclose(W, shadows * (shadows == shadows.max(axis=1, keepdims=True)), rtol=1e-4)
 
 
 def fit_with(term, **options):

@@ -54,6 +54,13 @@ def test_the_fit_reports_on_the_pair_that_it_returns():
     assert "CONVERGED" in repr(fit)
 
 
+def test_a_component_is_dead_if_either_of_its_factors_is_zero():
+    W, H = start()
+    W[:, 0], H[2] = 0, 0
+    fit = jnmf.factorize(X, RANK).but(W=W, H=H)
+    assert fit.dead.tolist() == [True, False, True] and "dead=[0, 2]" in repr(fit)
+
+
 def test_tol_zero_takes_exactly_max_steps():
     fit = jnmf.factorize(X, RANK, tol=0, max_steps=23)
     assert fit.steps == 23 and fit.status is jnmf.Status.MAX_STEPS and not fit.converged

@@ -246,7 +246,8 @@ def test_gradients_stay_finite_and_moderate_on_hard_inputs(loss):
     for data in (exact, positive, rank_one, gappy, 0 * X, X * 1e-12, X * 1e12, exact * 1e-12):
         by_X, by_strength = gradient(np.float32(data), 0.0, ones)
         assert np.isfinite(by_strength) and np.linalg.norm(by_X) < 100 * typical
-    assert np.isfinite(gradient(X, 1e4, ones)[0]).all()
+    wiped_out = gradient(X, 1e4, ones)[0]
+    assert np.linalg.norm(wiped_out) <= (0 if loss is jnmf.frobenius else 0.01 * typical)
     results = [
         gradient(np.where(hidden, filler, X).astype(np.float32), 0.1, ones * ~hidden)
         for filler in (0, 1e6, np.nan)

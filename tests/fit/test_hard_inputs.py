@@ -100,6 +100,9 @@ class TestEverySolver:
         fit = run(case, noisy(), penalty=jnmf.l1(1e4, "W"))
         if "kl" in case:  # KL is infinite at zero, so it only shrinks
             assert fit.converged and 0 < fit.W.max() < 0.01
+            # Where it is stationary, each row's prediction and penalty add up to that row's total.
+            W, H = factors(fit)
+            np.testing.assert_allclose(W @ (H.sum(axis=1) + 1e4), noisy().sum(axis=1), rtol=0.01)
         else:
             assert fit.status is jnmf.Status.COLLAPSED and not fit.W.any() and not fit.H.any()
             assert fit.value == close((noisy() ** 2).sum() / 2, rel=1e-5)

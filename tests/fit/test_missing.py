@@ -169,9 +169,14 @@ def test_held_out_errors_stay_near_that_of_the_column_means():
         return jnmf.frobenius() + jnmf.l2(strength, "W")
 
     limit = 1.15**2 * COUNTS.var(axis=0).mean() / 2
-    assert jnmf.sweep(COUNTS, [4, 12, 20], holdout=0.2).table().heldout.max() < limit
-    assert jnmf.select_rank(COUNTS, [4, 12, 20], restarts=2, holdout=0.2).table().heldout.max() < limit
-    assert jnmf.tune(COUNTS, 12, ridge, {"strength": 1e-6}, steps=2, holdout=0.2).errors.max() < limit
+    # A Poisson count's variance is its mean, so a much lower error would show that the hidden cells leaked.
+    least = 0.9 * COUNTS.mean() / 2
+    for errors in [
+        jnmf.sweep(COUNTS, [4, 12, 20], holdout=0.2).table().heldout,
+        jnmf.select_rank(COUNTS, [4, 12, 20], restarts=2, holdout=0.2).table().heldout,
+        jnmf.tune(COUNTS, 12, ridge, {"strength": 1e-6}, steps=2, holdout=0.2).errors,
+    ]:
+        assert ((least < errors) & (errors < limit)).all()
 
 
 def test_rows_and_columns_with_no_observed_cell_are_named():

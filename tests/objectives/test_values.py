@@ -70,6 +70,9 @@ def test_kl_stays_finite_at_vanishing_entries_and_predictions(storage):
         for leaf, reference in zip(jax.tree.leaves(result), jax.tree.leaves(results[0]), strict=True):
             assert np.isfinite(leaf).all()
             np.testing.assert_allclose(leaf, reference, rtol=1e-6)
+    # The slope is 1 − x/y: nothing where the two agree, and one where x is zero.
+    by_H = np.asarray(results[0][1][1][0])
+    np.testing.assert_allclose(by_H[[0, 3]], [0, 1], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -103,9 +103,11 @@ def test_fixed_components_exact_data_and_units():
 
 
 def test_empty_and_collapsed_fits_say_so(x64):
-    assert stream(np.zeros(SHAPE)).converged
+    empty = stream(np.zeros(SHAPE))
+    assert empty.converged and empty.value == 0 and not empty.W.any()
     assert stream(objective=jnmf.pe_nmf(0.0, 1e3)).status is jnmf.Status.COLLAPSED
-    assert stream(tol=0, max_passes=2).status is jnmf.Status.MAX_STEPS
+    short = stream(tol=0, max_passes=2)
+    assert short.status is jnmf.Status.MAX_STEPS and short.steps == 2
 
 
 def test_rare_rows_and_a_dead_start_get_their_components(x64):

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from sklearn.feature_selection import mutual_info_classif
 
 import jnmf
 from jnmf.data import as_weights, bind
+from jnmf.weights import comparable_error
 from tests.helpers import ENTRY, LOSSES, SHAPE, close, noisy, ring, start
 
 X = noisy(dtype=float)
@@ -72,6 +75,10 @@ def test_weights_from_errors():
     shared[4:7, 0] = shared[20, 0] = 30
     weights = jnmf.weights.from_errors(shared, adjacency=ring(31))
     assert weights[5, 0] > 0.99 and weights[20, 0] < 0.05
+    scale = 1.4826 * np.median(np.abs(shared))
+    gaps = np.array([np.abs(shared - np.roll(shared, step, axis=0)) / scale for step in (1, -1)])
+    scores = np.abs(shared) / scale * (1 - (np.exp(-(gaps**2) / 4) * (gaps < 4)).mean(axis=0))
+    np.testing.assert_allclose(weights, 1 / (1 + (scores / 2) ** 2), rtol=2e-3)
 
 
 @pytest.mark.parametrize("on", ["W", "H"])
@@ -84,6 +91,8 @@ def test_the_error_graph_equals_its_definition(on):
     np.testing.assert_allclose(found.toarray(), expected, atol=1e-3)
     traced = jax.jit(lambda E: jnmf.graphs.error_graph(E, A, on, sigma=3, epsilon=2))(E)
     np.testing.assert_allclose(traced.todense(), expected, atol=1e-3)
+    by_default = A.toarray() * (np.exp(-(gaps**2) / 4) * (gaps < 4)).mean(axis=2)
+    np.testing.assert_allclose(jnmf.graphs.error_graph(E, A, on).toarray(), by_default, atol=1e-3)
 
 
 def test_neighbour_graphs_equal_brute_force():
@@ -93,6 +102,9 @@ def test_neighbour_graphs_equal_brute_force():
     np.testing.assert_array_equal(jnmf.graphs.knn(points, 3).toarray(), near | near.T)
     np.testing.assert_allclose(
         jnmf.graphs.radius(points, 0.4, sigma=2).toarray(), np.exp(-(d**2) / 4) * (d <= 0.4)
+    )
+    np.testing.assert_allclose(
+        jnmf.graphs.radius(points, 0.4).toarray(), np.exp(-((d / 0.4) ** 2)) * (d <= 0.4)
     )
     assert jnmf.graphs.knn([[1.0], [1.0], [5.0]], 1)[0, 1] == 1  # twins are at distance zero
     pixels = np.argwhere(np.ones((3, 4)))
@@ -126,3 +138,18 @@ def test_heldout_error_is_the_mean_loss_on_the_hidden_entries(loss, storage):
     error = jnmf.weights.heldout_error(data, fit, test, LOSSES[loss]() + jnmf.l1(5, "W"))
     hidden = dense(test, storage(np.ones(SHAPE))) > 0.5
     assert error == close(ENTRY[loss](full, W @ H)[hidden].mean(), rel=1e-4)
+
+
+def test_under_kl_fits_are_compared_at_their_best_mixture_with_row_and_column_means():
+    # With the means as a further component, these factors have the rank of the others in this file.
+    W, H = start(rank=2)
+    H[:, 7] = 0  # so that, unmixed, the error would be infinite
+    data, Y = jnmf.prepare(X), W @ H
+    test = jnmf.weights.holdout(data, 0.2)[1]
+    means = np.outer(Y.mean(axis=1) + Y.mean() / 20, Y.mean(axis=0) + Y.mean() / 30) / Y.mean()
+    errors = [
+        ENTRY["kl"](X, (1 - share) * Y + share * means)[dense(test) > 0.5].mean()
+        for share in (0, 0.001, 0.01, 0.05, 0.2)
+    ]
+    found = comparable_error(data, SimpleNamespace(W=W, H=H), test, jnmf.kl())
+    assert errors[0] == np.inf and found == close(min(errors), rel=1e-4)

@@ -23,6 +23,11 @@ def test_outliers_are_found_and_do_not_bend_the_fit(storage):
     scores = np.asarray(fit.outliers.todense() if scipy.sparse.issparse(data) else fit.outliers)
     assert scores[SPIKES].min() > scores[~SPIKES].max()
     assert fit.graph.shape == (80, 80) and fit.feature_graph.shape == (60, 60)
+    for graph, near in [(fit.graph, jnmf.graphs.knn(X, 5)), (fit.feature_graph, jnmf.graphs.knn(X.T, 3))]:
+        edges = graph.to_scipy().toarray()
+        assert np.array_equal(edges > 0, near.toarray() > 0) and edges.max() <= 1
+    if not scipy.sparse.issparse(data):
+        np.testing.assert_allclose(fit.weights, 1 / (1 + (scores / 2) ** 2), rtol=1e-5)
     assert fit.loss == close(jnmf.frobenius(fit.weights)(data, fit.W, fit.H), rel=1e-4)
 
 

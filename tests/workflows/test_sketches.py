@@ -41,7 +41,7 @@ def test_a_sketched_consensus_resumes_exactly(tmp_path):
         (tmp_path / f"member-{member}.npz").unlink()
     resumed = jnmf.consensus(X, 4, restarts=6, checkpoint=tmp_path)
     assert all(distance(a.H, b.H) == 0 for a, b in zip(whole.runs, resumed.runs, strict=True))
-    with pytest.raises(jnmf.CheckpointError):
+    with pytest.raises(jnmf.CheckpointError, match="holds a different sweep"):
         jnmf.consensus(X, 4, restarts=6, checkpoint=tmp_path, sketch=False)
 
 

@@ -3,6 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import scipy.sparse
+from scipy.cluster.hierarchy import cophenet, linkage
+from scipy.spatial.distance import squareform
+from scipy.stats import median_abs_deviation
 from sklearn.metrics import silhouette_samples
 
 import jnmf
@@ -20,8 +23,21 @@ COUNTS = np.random.default_rng(0).poisson(60 * W @ H)
 def test_consensus_recovers_planted_components(resample, storage):
     result = jnmf.consensus(storage(COUNTS), RANK, jnmf.kl(), restarts=8, resample=resample)
     assert matched(result.H, H).min() > 0.995
-    assert (result.stability.min() > 0.9) == result.kept.all()  # a stray run shows in both
-    assert (result.spread > 0.01).all() == (resample is not None)
+    found = np.array([matched(run.H, H).min() > 0.95 for run in result.runs])
+    print(
+        "PROBE",
+        [matched(run.H, H).min().round(3) for run in result.runs],
+        result.kept,
+        result.stability,
+        result.spread,
+    )
+    assert found.sum() >= 7 and result.kept.tolist() == found.tolist()
+    # A run that strays into another minimum is dropped, but still lowers the stability.
+    assert result.stability.min() > 0.9 if found.all() else 0.7 < result.stability.min() < 0.9
+    if resample is None:
+        assert result.spread.max() < 0.01
+    else:
+        assert 0.01 < result.spread.min() <= result.spread.max() < 0.15
     assert distance(result.W, jnmf.transform(COUNTS, result.H, jnmf.kl())) < 0.01
     assert 0.9 < result.cophenetic <= 1
 
@@ -40,6 +56,11 @@ def test_a_spare_component_is_unstable_by_its_silhouette():
     assert result.stability.min() < 0.8
     leads = np.array([(run.W * run.H.sum(axis=1)).argmax(axis=1) for run in result.runs])
     np.testing.assert_allclose(result.coclustering(), (leads[:, :, None] == leads[:, None]).mean(axis=0))
+    centres = result.H / np.linalg.norm(result.H, axis=1, keepdims=True)
+    distances = np.linalg.norm(runs[result.kept] - np.asarray(centres), axis=2)
+    np.testing.assert_allclose(result.spread, np.sqrt((distances**2).mean(axis=0)), rtol=1e-3)
+    apart = squareform((leads[:, :, None] != leads[:, None]).mean(axis=0))
+    assert result.cophenetic == close(cophenet(linkage(apart, "average"), apart)[0], rel=1e-6)
 
 
 def test_an_outlying_run_is_dropped(monkeypatch):
@@ -56,12 +77,15 @@ def test_an_outlying_run_is_dropped(monkeypatch):
 def test_consensus_keeps_a_simplex_and_refuses_what_it_cannot_model():
     result = jnmf.consensus(COUNTS, RANK, jnmf.kl() + jnmf.simplex("H"), restarts=3)
     assert result.H.sum(axis=1) == pytest.approx([1] * 3, abs=1e-5)
+    assert matched(result.H, H).min() > 0.995
     with pytest.raises(ValueError, match="Poisson"):
         jnmf.consensus(COUNTS, RANK, resample="counts")
 
 
 @pytest.mark.parametrize("noise", ["none", "gaussian", "poisson"])
-def test_select_rank_finds_the_planted_rank(noise):
+def test_select_rank_finds_the_planted_rank(noise, monkeypatch):
+    scores, score = [], ranks.comparable_error
+    monkeypatch.setattr(ranks, "comparable_error", lambda *given: scores.append(score(*given)) or scores[-1])
     mean, rng = 30 * np.matmul(*planted((60, 40), 4)), np.random.default_rng(0)
     X = {
         "none": mean,
@@ -71,6 +95,10 @@ def test_select_rank_finds_the_planted_rank(noise):
     result = jnmf.select_rank(X, range(2, 8), jnmf.kl() if noise == "poisson" else jnmf.frobenius())
     table = result.table().set_index("rank")
     assert result.rank == 4 and table.stability[4] == close(1, abs=0.05)
+    errors = np.array(scores, float).reshape(5, 6)  # hold-outs x ranks
+    gaps = errors - errors[:, [table.heldout.argmin()]]
+    np.testing.assert_allclose(table.heldout, np.median(errors, axis=0))
+    np.testing.assert_allclose(table.standard_error, 1.86 * median_abs_deviation(gaps) / np.sqrt(5))
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,9 @@ def test_a_resumed_stream_checks_its_entries(tmp_path, monkeypatch):
     for row in range(len(X)):
         changed = X.copy()
         changed[row, 0] = -1
-        with pytest.raises((jnmf.CheckpointError, jnmf.EntryError)):
+        with pytest.raises(
+            (jnmf.CheckpointError, jnmf.EntryError), match=rf"different run|X\[{row}, 0\] is negative"
+        ):
             stream(tmp_path, changed)
 
 

@@ -91,6 +91,7 @@ def test_a_score_decides_but_never_for_a_failed_member():
         score=lambda fit: -fit.W.sum(),
     )
     assert result.table().score.idxmax() == 2 and result.best_params["s"] == 0.5
+    np.testing.assert_allclose(result.table().score, [-fit.W.sum() for fit in result.fits])
 
 
 def test_among_restarts_the_objective_decides():
@@ -156,6 +157,9 @@ def test_a_function_is_swept_in_place_of_an_objective(engine):
     )
     assert result.best_params["lam"] == 0.01 and result.best.outliers.shape == X.shape
     assert result.table().objective.nunique() == 4
+    hidden = np.asarray(jnmf.weights.holdout(X, 0.1)[1].entries) > 0
+    expected = [((X - fit.W @ fit.H)[hidden] ** 2).mean() / 2 for fit in result.fits]
+    np.testing.assert_allclose(result.table().heldout, expected, rtol=1e-4)
 
 
 def test_restarts_that_would_be_identical_are_refused():
@@ -233,6 +237,8 @@ def test_batches_are_sized_to_the_budget(monkeypatch):
     monkeypatch.setattr(batches, "fits_per_device", lambda: 256)
     sizes = [batches.batch_size((10_000, 1_000), 20, 4, False, 0, memory) for memory in (1, 1e9, 2e9)]
     assert sizes[0] == 1 and sizes[2] in (2 * sizes[1], 2 * sizes[1] + 1)
+    # Several fit into the budget, and each holds at least two copies of its factors.
+    assert 1 < sizes[1] < 1e9 / (2 * 11_000 * 20 * 4)
 
 
 def test_a_progress_bar_shows_when_asked_or_on_a_terminal(capsys):
