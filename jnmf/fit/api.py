@@ -102,14 +102,14 @@ def factorize(
         print(fit.W.shape, fit.H.shape, fit.converged)
         ```
     """
+    if not isinstance(adjoint, Implicit | Unrolled):
+        raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
     options: dict[str, Any] = {"solver": solver, "init": init, "key": key, "normalize": normalize}
     options |= {"fixed": fixed, "tol": tol, "max_steps": max_steps, "allow_negative": allow_negative}
     job = read_job(X, rank, objective, may_pad=isinstance(adjoint, Implicit), **options)
     if isinstance(adjoint, Unrolled):
         steps = whole_number(UNROLLED_STEPS if max_steps is None else max_steps, "max_steps", 0)
         fit = run_unrolled(job, steps)
-    elif not isinstance(adjoint, Implicit):
-        raise ValueError(f"adjoint must be jnmf.Implicit() or jnmf.Unrolled(), not {adjoint!r}.")
     elif is_traced((job.X, job.objective, job.fixed)):  # derivatives skip the steps, and are attached after
         fit = on_devices(job.X, with_derivatives, by_sample)(adjoint, job, _undifferentiated(job, X, options))
     else:

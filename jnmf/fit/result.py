@@ -133,8 +133,7 @@ class Fit(Record):
 
     @property
     def dead(self) -> Bool[Array, " rank"] | Flag:
-        """For each component, whether it adds nothing to `W @ H` because it or its coefficients are all zero.
-        """
+        """For each component, whether it or its coefficients are all zero, so that it adds nothing."""
         used, shaped = ((readable(F) > 0).any(axis) for F, axis in [(self.W, -2), (self.H, -1)])
         return ~(used & shaped) if is_traced((used, shaped)) else ~(np.asarray(used) & np.asarray(shaped))
 

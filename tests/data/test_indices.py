@@ -59,5 +59,5 @@ def test_row_pointers_must_rise_within_the_entries(place, value):
     ],
 )
 def test_every_entry_checks(call, layout):
-    with pytest.raises(SparseIndexError, match="not a valid sparse matrix.* index 1000000000,"):
+    with pytest.raises(SparseIndexError, match=r"not a valid sparse matrix.* index 1000000000,"):
         call(broken(layout, 10**9))

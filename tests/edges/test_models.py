@@ -119,7 +119,7 @@ def test_a_masked_loss_of_format_1_stays_bare(tmp_path):
     header = json.loads(arrays["header"].tobytes()) | {"jnmf": 1}
     del header["layer"], header["parts"], header["objective"][0]["missing"]
     np.savez(path, **arrays | {"header": np.frombuffer(json.dumps(header).encode(), np.uint8)})
-    expected = (mask * (X - fit.W @ fit.H) ** 2).sum() / 2
+    expected = (mask * (X - np.matmul(fit.W, fit.H)) ** 2).sum() / 2
     assert jnmf.load(path).objective(X, fit.W, fit.H) == close(expected, rel=1e-5)
 
 

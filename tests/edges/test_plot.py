@@ -35,7 +35,7 @@ def test_pictures_of_a_fit_show_its_numbers():
     names = [f"${i}^$" for i in range(20)]  # not valid as mathematics
     top = drawn(plot.components(fit, names=names, top=3))[0].get_yticklabels()[-1].get_text()
     assert top == rf"\${H[0].argmax()}^\$"
-    errors = X - fit.W @ H
+    errors = X - np.asarray(fit.W) @ H
     np.testing.assert_allclose(
         drawn(plot.error_map(scipy.sparse.coo_array(X), fit))[0].images[0].get_array(), errors, atol=1e-5
     )
