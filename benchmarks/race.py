@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
+from matplotlib.ticker import NullFormatter, PercentFormatter
 
 import jnmf
 
@@ -146,23 +147,29 @@ def summarise(heats):
 
 
 def draw(cases, heats, path):
-    """jnmf's loss against time, and where each peer ends."""
+    """jnmf's loss against time, up to where its default fit ends, and where each peer ends."""
     columns = min(len(cases), 5)
     rows = -(-len(cases) // columns)
-    figure, axes = plt.subplots(
-        rows, columns, figsize=(3.4 * columns, 3 * rows), layout="constrained", squeeze=False
-    )
-    names = list(dict.fromkeys(heat.peer for heat in heats))
+    size = (max(2.3 * columns, 5), 2.1 * rows + 0.7)
+    figure, axes = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False)
+    names, lines = list(dict.fromkeys(heat.peer for heat in heats)), {}
     for case, axis in zip(cases, axes.ravel(), strict=False):
         fit = fit_of(case, case.data())
-        counts = np.unique(np.geomspace(1, 1.5 * fit().steps + 10, 7).astype(int))
-        times, fits = zip(*(once(functools.partial(fit, tol=0, max_steps=n)) for n in counts), strict=True)
-        axis.plot(times, [float(each.loss) for each in fits], marker=".", label="jnmf")
+        settled = fit()
+        counts = np.unique(np.geomspace(1, int(settled.steps), 7).round().astype(int))
+        times, fits = zip(*(fastest(functools.partial(fit, tol=0, max_steps=n)) for n in counts), strict=True)
+        excess = [float(each.loss / settled.loss) - 1 for each in fits]
+        (lines["jnmf, stopped after more and more steps"],) = axis.plot(times, excess, marker=".")
         for heat in (heat for heat in heats if heat.case is case):
-            axis.plot(heat.seconds, heat.loss, "o", color=f"C{1 + names.index(heat.peer)}", label=heat.peer)
-        axis.set(title=case.name, xscale="log", xlabel="seconds", ylabel="loss")
-        axis.tick_params(axis="x", which="minor", labelbottom=False)
-        axis.legend(fontsize=7)
+            point, colour = (heat.seconds, heat.loss / float(settled.loss) - 1), 1 + names.index(heat.peer)
+            (lines[f"{heat.peer}, at its defaults"],) = axis.plot(*point, "o", color=f"C{colour}", ms=8)
+            axis.axhline(point[1], color=f"C{colour}", linestyle=":", linewidth=1)
+        axis.set(title=case.name, xscale="log")
+        axis.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())
+        axis.yaxis.set_major_formatter(PercentFormatter(1))
+    figure.supxlabel("seconds, once compiled")
+    figure.supylabel("loss above jnmf's default fit")
+    figure.legend(lines.values(), lines, loc="outside upper center", ncols=2, frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -1,13 +1,16 @@
 import contextlib
+import functools
 import gc
 import os
 from pathlib import Path
 
 import jax
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import scipy.sparse
 
+from jnmf import programs
 from tests.helpers import own_programs
 
 # Nearly all of the time here goes on compiling programs that then run for a millisecond, so XLA is asked to
@@ -15,7 +18,17 @@ from tests.helpers import own_programs
 IN_ONE_PIECE = jax.__version_info__ < (0, 11)
 FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
 os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS + ["--xla_cpu_use_fusion_emitters=false"] * IN_ONE_PIECE))
+# The workers that pytest starts inherit these. Each has one core, and after thousands of compilations its
+# heap is so fragmented that glibc's allocator, at its default settings, takes a quarter of the time.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault(
+    "GLIBC_TUNABLES", "glibc.malloc.tcache_count=65535:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
+)
+if IN_ONE_PIECE:  # such a program takes few memory maps, so none need be compiled twice
+    for kind in (programs.program, programs.large_program):
+        kind.kept = functools.cache(kind.kept.__wrapped__)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+plt.switch_backend("Agg")
 # Tracing makes millions of objects and few cycles.
 gc.set_threshold(200_000, 20, 20)
 
@@ -32,6 +45,15 @@ def _release_compiled_programs():
     yield
     if not IN_ONE_PIECE:
         jax.clear_caches()
+
+
+@pytest.fixture
+def as_a_user_has_it(tmp_path, monkeypatch):
+    """For examples, which write their files to the current folder and rely on JAX's defaults."""
+    monkeypatch.chdir(tmp_path)
+    with jax.numpy_rank_promotion("allow"):
+        yield
+    plt.close("all")
 
 
 @pytest.fixture

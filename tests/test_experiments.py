@@ -5,25 +5,19 @@ import runpy
 import sys
 from pathlib import Path
 
-import jax
-import matplotlib
-import matplotlib.pyplot as plt
 import pytest
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(as_a_user_has_it, tmp_path, monkeypatch, capsys):
     """Runs a script, and reads each line `row: name 1.0, name 2.0` as `printed[row][name]`."""
-    matplotlib.use("Agg")
-    monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("JNMF_DATA", raising=False)
     monkeypatch.syspath_prepend(EXAMPLES)
 
     def run(name):
-        with jax.numpy_rank_promotion("allow"):
-            runpy.run_path(str(EXAMPLES / f"{name}.py"))
+        runpy.run_path(str(EXAMPLES / f"{name}.py"))
         assert [path.name for path in tmp_path.iterdir()] == [f"{name}.png"]
         assert Path(f"{name}.png").stat().st_size > 5_000
         return {
@@ -32,7 +26,6 @@ def run(tmp_path, monkeypatch, capsys):
         }
 
     yield run
-    plt.close("all")
     sys.modules.pop("datasets", None)
 
 

@@ -9,8 +9,6 @@ import typing
 from pathlib import Path
 
 import jax
-import matplotlib
-import matplotlib.pyplot as plt
 import pytest
 
 import jnmf
@@ -18,7 +16,7 @@ import jnmf
 ROOT = Path(__file__).parent.parent
 REFERENCE = ROOT / "docs" / "reference"
 INDEX = (REFERENCE / "index.md").read_text()
-MODULES = ["jnmf", "jnmf.graphs", "jnmf.io", "jnmf.nn", "jnmf.plot", "jnmf.weights"]
+MODULES = ["jnmf", "jnmf.datasets", "jnmf.graphs", "jnmf.io", "jnmf.nn", "jnmf.plot", "jnmf.weights"]
 PUBLIC = [
     f"{module}.{name}"
     for module in MODULES
@@ -67,11 +65,7 @@ def test_every_public_name_has_an_entry():
 
 
 def test_the_index_links_to_every_entry():
-    assert not [name for name in DOCUMENTED if f"][{name}]" not in INDEX and name not in datasets_page()]
-
-
-def datasets_page():
-    return "".join(page.read_text() for page in REFERENCE.glob("datasets.md"))
+    assert not [name for name in DOCUMENTED if f"][{name}]" not in INDEX]
 
 
 def test_every_class_that_is_returned_has_an_entry():
@@ -130,16 +124,13 @@ def set_up():
 
 
 @pytest.mark.parametrize("name", ENTRIES)
-def test_the_example_runs(name, set_up, tmp_path, monkeypatch, capsys):
-    matplotlib.use("Agg")
-    monkeypatch.chdir(tmp_path)
+def test_the_example_runs(name, set_up, as_a_user_has_it, monkeypatch, capsys):
+    monkeypatch.delenv("JNMF_DATA", raising=False)
     thing = pkgutil.resolve_name(name)
     if thing is jnmf.cache_compilations:  # it would change every later compilation in this process
         for effect in ("jax.config.update", "jnmf.cache.reset_cache", "atexit.register"):
             monkeypatch.setattr(effect, lambda *_: None)
-    with jax.numpy_rank_promotion("allow"):
-        for block in blocks(own_doc(thing)):
-            exec(compile(block, name, "exec"), dict(set_up))
-    plt.close("all")
+    for block in blocks(own_doc(thing)):
+        exec(compile(block, name, "exec"), dict(set_up))
     if inspect.isclass(thing) and issubclass(thing, Exception) and name not in NOT_PROVOKED:
         assert capsys.readouterr().out
