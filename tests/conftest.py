@@ -1,5 +1,4 @@
 import contextlib
-import functools
 import gc
 import os
 from pathlib import Path
@@ -10,7 +9,6 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from jnmf import programs
 from tests.helpers import own_programs
 
 # Nearly all of the time here goes on compiling programs that then run for a millisecond, so XLA is asked to
@@ -21,12 +19,7 @@ os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS + ["--xla_cpu_use_fusion_emitt
 # The workers that pytest starts inherit these. Each has one core, and after thousands of compilations its
 # heap is so fragmented that glibc's allocator, at its default settings, takes a quarter of the time.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault(
-    "GLIBC_TUNABLES", "glibc.malloc.tcache_count=65535:glibc.malloc.mxfast=0:glibc.malloc.hugetlb=1"
-)
-if IN_ONE_PIECE:  # such a program takes few memory maps, so none need be compiled twice
-    for kind in (programs.program, programs.large_program):
-        kind.kept = functools.cache(kind.kept.__wrapped__)
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=2000:glibc.malloc.mxfast=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 plt.switch_backend("Agg")
 # Tracing makes millions of objects and few cycles.

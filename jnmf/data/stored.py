@@ -147,9 +147,9 @@ def on_host(X: MatrixLike, name: str = "X") -> HostMatrix:
     """A finite float64 NumPy array or CSR matrix, for the builders that run outside JAX."""
     X = as_matrix(X, name)
     if is_traced(X):
-        raise ValueError(f"This builder cannot take a traced {name}. Call it outside jit, vmap and grad.")
+        raise ValueError(f"This function needs the values of {name}. Call it outside jit, vmap and grad.")
     X = X.to_scipy() if isinstance(X, SparseMatrix) else X
     X = canonical(X).astype(float) if scipy.sparse.issparse(X) else np.asarray(X, float)
     if not np.isfinite(X.data if scipy.sparse.issparse(X) else X).all():
-        raise ValueError(f"{name} holds NaN or infinity, which this builder cannot use. Fill those in first.")
+        raise ValueError(f"{name} holds NaN or infinity, which this function cannot use. Fill those in first.")
     return X

@@ -1,5 +1,7 @@
 """Where a fit starts."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from jaxtyping import Bool
 
 from ..data import Matrix
 from ..numerics import Count, Factor, Gram, PerRow, divide, dot, epsilon, gram, hashed_noise, indicator, root
-from ..objectives import H_SIDE, W_SIDE, Pair, Problem
+from ..objectives import H_SIDE, W_SIDE, Feasible, Objective, Pair, Problem
 from ..programs import program
 from ..solvers import even_start
 
@@ -210,11 +212,20 @@ def spa(problem: Problem, rank: int) -> Pair:
 STARTS = ("auto", "nndsvd", "random", "spa")
 
 
-@program
 def named_start(
     problem: Problem, name: str, rank: int, key: Array | None, samples: Count | None, positive: bool
 ) -> Pair:
     """Rows and columns that are empty start at zero. With `positive`, the others do not."""
+    if name != "spa":  # the others ignore penalties and constraints, so one program can serve all of them
+        feasible = Feasible(), Feasible(problem.feasible[H_SIDE].fixed)
+        problem = replace(problem, objective=Objective((problem.loss,)), feasible=feasible, pin=None)
+    return _named_start(problem, name, rank, key, samples, positive)
+
+
+@program
+def _named_start(
+    problem: Problem, name: str, rank: int, key: Array | None, samples: Count | None, positive: bool
+) -> Pair:
     used = _in_use(problem, rank)
     if key is not None:  # only a random start has one
         W, H = random(problem, rank, key, samples)

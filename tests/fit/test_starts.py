@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jnmf
-from tests.helpers import distance, matched, stored
+from jnmf.fit import read_job, starts
+from tests.helpers import RANK, distance, matched, noisy, stored
 
 
 def topics(seed, rank=8):
@@ -35,3 +36,14 @@ def test_nndsvd_is_the_published_start(x64):
         expected += value * max(parts, key=np.linalg.norm)
     fit = jnmf.factorize(X, 4, init="nndsvd", tol=0, max_steps=0)
     assert distance(fit.W @ fit.H, expected) < 1e-6
+
+
+def test_other_penalties_need_no_other_program_for_the_start(monkeypatch):
+    def start_of(objective):
+        job = read_job(noisy(), RANK, objective)
+        return job.first_pair(job.problem())
+
+    expected = start_of(jnmf.frobenius())
+    monkeypatch.setattr(starts, "from_svd", None)  # so that it cannot be traced again
+    found = start_of(jnmf.pe_nmf(0.3, 0.2) + jnmf.bounds(0, 9))
+    assert all(np.array_equal(a, b) for a, b in zip(found, expected, strict=True))
