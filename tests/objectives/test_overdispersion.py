@@ -70,6 +70,11 @@ def test_a_planted_dispersion_is_estimated(dispersion):
         fit = jnmf.factorize(X, RANK, objective)
         assert fit.converged and fit.dispersion == close(dispersion, 0.2, 0.002)
         assert fit.value == close(objective(X, fit.W, fit.H), 1e-5)
+        if dispersion:  # near zero, SciPy's likelihood loses its digits
+            x, found = np.float64(X), float(fit.dispersion)
+            likelihood = (surprise(x, np.float64(fit.W @ fit.H), found) + poisson.logpmf(x, x)).sum()
+            absorbed = RANK * (sum(SHAPE) - RANK) / X.size
+            assert fit.value == close(likelihood - absorbed * np.log1p(found * x).sum() / 2, 1e-4)
 
 
 def test_held_out_cells_are_scored_by_the_likelihood_at_the_dispersion_of_the_fit():
