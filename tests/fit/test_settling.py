@@ -56,6 +56,13 @@ def test_a_simplex_fit_gains_nothing_from_going_on():
     assert fit.converged and squares(data, fit) < 1.002 * squares(data, further)
 
 
+@pytest.mark.parametrize("alpha", [0.0005, 0.002, 0.01])
+def test_the_last_half_of_the_steps_gains_under_a_thousandth_of_the_loss(alpha):
+    fit = jnmf.factorize(X, 3, jnmf.pe_nmf(alpha, 0.0))
+    steps, values = fit.history
+    assert fit.converged and values[steps <= fit.steps // 2][-1] - fit.value < 1e-3 * squares(X, fit)
+
+
 def test_a_settled_fit_that_is_continued_takes_no_step():
     fit = jnmf.factorize(X, 3, WEAK)
     assert jnmf.factorize(X, 3, WEAK, init=fit).steps == fit.steps

@@ -20,6 +20,11 @@ class Idle(jnmf.HALS):
         return F, memory
 
 
+class Broken(jnmf.Solver):
+    def update(self, subproblem, F, memory):
+        return F * jnp.nan, memory
+
+
 class Huber(jnmf.Loss):
     """With an `__init__` of its own, whose argument is not its field."""
 
@@ -41,6 +46,13 @@ def test_a_solver_is_never_swapped_for_another():
     assert not solved.any() and distance(found, jnmf.transform(X, H)) > 0.1
     member = jnmf.sweep(X, RANK, solver=Idle(), restarts=2, max_steps=20).fits[1]
     assert member.value == close(member.history.values[0], rel=1e-5)
+
+
+def test_a_solver_that_fails_however_little_momentum_it_has_ends_as_diverged():
+    W, H = start()
+    fit = jnmf.factorize(X, RANK, solver=Broken(), init=(W, H), max_steps=1000)
+    assert fit.status is jnmf.Status.DIVERGED and fit.steps < 200
+    assert distance(fit.W @ fit.H, W @ H) < 1e-5
 
 
 def test_a_solver_transforms_as_nnls_does(x64):
