@@ -79,6 +79,9 @@ def test_weights_from_errors():
     gaps = np.array([np.abs(shared - np.roll(shared, step, axis=0)) / scale for step in (1, -1)])
     scores = np.abs(shared) / scale * (1 - (np.exp(-(gaps**2) / 4) * (gaps < 4)).mean(axis=0))
     np.testing.assert_allclose(weights, 1 / (1 + (scores / 2) ** 2), rtol=2e-3)
+    weights = jnmf.weights.from_errors(shared, adjacency=ring(31), sigma=3, epsilon=2)
+    scores = np.abs(shared) / scale * (1 - (np.exp(-(gaps**2) / 9) * (gaps < 2)).mean(axis=0))
+    np.testing.assert_allclose(weights, 1 / (1 + (scores / 2) ** 2), rtol=2e-3)
 
 
 @pytest.mark.parametrize("on", ["W", "H"])
@@ -105,6 +108,15 @@ def test_neighbour_graphs_equal_brute_force():
     )
     np.testing.assert_allclose(
         jnmf.graphs.radius(points, 0.4).toarray(), np.exp(-((d / 0.4) ** 2)) * (d <= 0.4)
+    )
+    d = cdist(points, points, "cityblock") + np.diag(np.full(25, np.inf))
+    near = d <= np.sort(d, axis=1)[:, 2:3]
+    np.testing.assert_allclose(
+        jnmf.graphs.knn(points, 3, sigma=2, metric="cityblock").toarray(),
+        np.exp(-(d**2) / 4) * (near | near.T),
+    )
+    np.testing.assert_allclose(
+        jnmf.graphs.radius(points, 0.4, metric="cityblock").toarray(), np.exp(-((d / 0.4) ** 2)) * (d <= 0.4)
     )
     assert jnmf.graphs.knn([[1.0], [1.0], [5.0]], 1)[0, 1] == 1  # twins are at distance zero
     pixels = np.argwhere(np.ones((3, 4)))
