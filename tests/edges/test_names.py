@@ -173,7 +173,9 @@ def test_tune_aligns_its_arguments():
         def make(strength):
             return weighted(a) + jnmf.l2(strength, "W")
 
-        return jnmf.tune(X, RANK, make, {"strength": 0.1}, steps=1, init=(a["W"], a["H"])).errors
+        tuned = jnmf.tune(X, RANK, make, {"strength": 0.1}, steps=1, init=(a["W"], a["H"]))
+        assert tuned.params["strength"] == pytest.approx(0.1)  # the only value whose error is known
+        return tuned.errors
 
     assert distance(errors(shuffled(0)), errors(ARGUMENTS)) < 1e-4
 
