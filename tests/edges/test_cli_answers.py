@@ -96,6 +96,12 @@ def test_q_is_that_of_epa_pmf(tmp_path):
     )
 
 
+def test_fixed_components_are_not_parameters_of_q():
+    np.sqrt(COUNTS + 1).to_csv("u.csv")
+    options = "--rank 3 --fixed known.csv --only <b> --max-steps 0"
+    assert printed_q(run(f"fit counts.csv --uncertainty u.csv {options} --out out"))[2] == 600 - 90 - 2 * 20
+
+
 def test_new_samples_are_prepared_like_the_models_own_and_may_lack_features():
     COUNTS.assign(f20=COUNTS.sum(axis=1) // 20).to_csv("cells.csv")
     run("consensus cells.csv --rank 3 --restarts 4 --variable-genes 20 --unit-variance --out out")

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.neighbors import kneighbors_graph
 
 import jnmf
 from jnmf.cli.inputs import Arguments
@@ -94,6 +95,12 @@ def test_each_option_of_the_command_builds_the_term_that_it_names(text):
     for found, expected in zip(terms, (OPTIONS[text]("W") + OPTIONS[text]("H")).terms, strict=True):
         assert type(found) is type(expected)
         np.testing.assert_equal(vars(found), vars(expected))
+
+
+def test_the_commands_graph_joins_as_many_neighbours_as_asked():
+    _, term = objective_builder(Arguments(loss="frobenius", lam=0.1, neighbours=2), X, None)(lam=0.1).terms
+    near = kneighbors_graph(X, 2).toarray()
+    np.testing.assert_array_equal(term.adjacency.to_scipy().toarray(), np.maximum(near, near.T))
 
 
 @pytest.mark.usefixtures("folder")
