@@ -24,13 +24,6 @@ def test_consensus_recovers_planted_components(resample, storage):
     result = jnmf.consensus(storage(COUNTS), RANK, jnmf.kl(), restarts=8, resample=resample)
     assert matched(result.H, H).min() > 0.995
     found = np.array([matched(run.H, H).min() > 0.95 for run in result.runs])
-    print(
-        "PROBE",
-        [matched(run.H, H).min().round(3) for run in result.runs],
-        result.kept,
-        result.stability,
-        result.spread,
-    )
     assert found.sum() >= 7 and result.kept.tolist() == found.tolist()
     # A run that strays into another minimum is dropped, but still lowers the stability.
     assert result.stability.min() > 0.9 if found.all() else 0.7 < result.stability.min() < 0.9
