@@ -160,7 +160,7 @@ class Sparse(Matrix):
 
     def _stored(self, part: Entries, F: Factor, G: Factor, sums: tuple[Sum, ...]) -> list[Array]:
         """What the stored entries add to `_zeros`."""
-        count, width = part.values.shape
+        count = len(part.values)
         size = _tile_size(count)
         # Gathers want each row's components side by side.
         Ft, Gt, ontos = F.T, G.T, [None if s.onto is None else s.onto.T for s in sums]
@@ -176,10 +176,7 @@ class Sparse(Matrix):
                 terms = evaluate(request, Tile(tile.values, tile.weights, offset, units), y)
                 if self.background is not None and request.degree >= 0:  # type: ignore[operator]
                     terms -= evaluate(request, Tile(jnp.zeros_like(y), tile.covered, None), y)
-                if onto is None:
-                    chunk = terms.sum(axis=1)
-                else:  # written out, this fuses with its gathers; as a reduction it is 5x slower
-                    chunk = sum(terms[:, j, None] * take(onto, columns[:, j]) for j in range(width))  # type: ignore[assignment]
+                chunk = terms.sum(axis=1) if onto is None else _combine(terms, columns, onto)
                 updated.append(self._add_rows(total, tile.chunks, chunk))
             return updated, None
 
@@ -226,6 +223,14 @@ class Sparse(Matrix):
 def _tile_size(chunks: int) -> int:
     limit = tile_chunks()
     return chunks if chunks <= limit else math.gcd(chunks, limit)
+
+
+def _combine(terms: Slots, columns: Array, onto: Array) -> Array:
+    """For each chunk, the rows of `onto` at its `columns`, weighted by its `terms` and summed."""
+    if columns.size < FUSED_SLOTS:
+        return dot("tc,tck->tk", terms, take(onto, columns))
+    # Written out, this fuses with its gathers, and is five times as fast.
+    return sum(terms[:, j, None] * take(onto, columns[:, j]) for j in range(columns.shape[1]))  # type: ignore[return-value]
 
 
 def _predict(rows: Array, columns: Array, Ft: Array, Gt: Array) -> Slots:
