@@ -8,7 +8,7 @@ from sklearn.model_selection import train_test_split
 
 import jnmf
 
-RANK, STEPS = 6, 300
+RANK, STEPS = 6, 120
 
 X, y = load_digits(return_X_y=True)
 X_train, X_test, y_train, y_test = train_test_split(X / 16, y, test_size=0.4, random_state=0)

@@ -9,7 +9,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -21,7 +21,6 @@ from .io import read
 
 __all__ = ["Dataset", "blood_cells", "breast_cancers", "digits", "newsgroups", "samson"]
 
-Data = TypeVar("Data")
 Arrays = dict[str, Any]
 
 # The newsgroups that are used, each with the leading words of its simulated topic.
@@ -39,7 +38,7 @@ CATALOGUE = Path("files", "mutations", "COSMIC_v3.4_SBS_GRCh37.txt")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Dataset(Generic[Data]):
+class Dataset[Data]:
     """Data to factorize, with whatever is known about it.
 
     Attributes:

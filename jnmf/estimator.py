@@ -17,7 +17,6 @@ from .data import as_matrix
 from .fit import Status
 from .inputs import EntryError, MatrixLike, Table, is_anndata
 from .objectives import Objective, Term, as_objective, beta_divergence, l1, l2
-from .programs import Result
 from .solvers import HALS, MultiplicativeUpdates, Solver
 from .workflows import Learnt, Options, fit_once, learn, transform_once
 
@@ -322,7 +321,9 @@ class NMF(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
         return tags
 
 
-def _worded_as_scikit_learn(call: Callable[..., Result], *arguments: object, **options: object) -> Result:
+def _worded_as_scikit_learn[Result](
+    call: Callable[..., Result], *arguments: object, **options: object
+) -> Result:
     """Its checks, and programs written for it, look for this phrase."""
     try:
         return call(*arguments, **options)

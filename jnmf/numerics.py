@@ -1,15 +1,11 @@
 """Arithmetic that every layer shares."""
 
-from typing import TypeVar
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Bool, Float, Int, PyTree
-
-Tree = TypeVar("Tree")
 
 # Sums of many rounded terms are trusted to this many rounding errors of their size.
 ROUNDING = 4

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Self, TypeVar, TypeVarTuple
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -20,10 +20,7 @@ from jax.extend.core import find_top_trace
 from jax.tree_util import PyTreeDef, register_static
 from jaxtyping import PyTree
 
-from .numerics import AnyArray, Flag, Tree, is_traced
-
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
+from .numerics import AnyArray, Flag, is_traced
 
 NUMBERS = (Array, np.ndarray, np.generic, float)
 # The largest array that `choose` copies.
@@ -86,7 +83,9 @@ class Programs:
 
         return jax.jit(on_arrays)
 
-    def __call__(self, fn: Callable[[*Arguments], Result]) -> Callable[[*Arguments], Result]:
+    def __call__[Result, *Arguments](
+        self, fn: Callable[[*Arguments], Result]
+    ) -> Callable[[*Arguments], Result]:
         @functools.wraps(fn)
         def call(*arguments: *Arguments) -> Result:
             arrays, skeleton = split_arrays(arguments)
@@ -121,7 +120,7 @@ def array_module() -> ModuleType:
     return jnp if is_tracing() else np
 
 
-def fetch(result: Result) -> Result:
+def fetch[Result](result: Result) -> Result:
     """A program's small result, for `array_module`. Unlike NumPy's conversion, this wait heeds Ctrl-C."""
     if not isinstance(result, Array) or is_tracing():
         return result
@@ -140,7 +139,7 @@ def possibly(condition: Flag | bool) -> bool:
     return bool(condition.block_until_ready() if isinstance(condition, Array) else condition)
 
 
-def choose(condition: Flag, a: Tree, b: Tree) -> Tree:
+def choose[Tree](condition: Flag, a: Tree, b: Tree) -> Tree:
     """`where` for whole pytrees. A `cond` has no kernels to compile, but needs room for its copies."""
     if not isinstance(condition, jax.core.Tracer):
         return a if condition else b
@@ -149,7 +148,7 @@ def choose(condition: Flag, a: Tree, b: Tree) -> Tree:
     return lax.cond(condition, lambda: a, lambda: b)
 
 
-def repeat_while(condition: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
+def repeat_while[Tree](condition: Callable[[Tree], Flag], body: Callable[[Tree], Tree], carry: Tree) -> Tree:
     if is_tracing():
         return lax.while_loop(condition, body, carry)
     while possibly(condition(carry)):

@@ -1,6 +1,8 @@
 import contextlib
 import gc
 import os
+import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -12,18 +14,45 @@ import scipy.sparse
 from tests.helpers import own_programs
 
 # Nearly all of the time here goes on compiling programs that then run for a millisecond, so XLA is asked to
-# skip its optimiser and to build each program in one piece. Later versions of JAX lack the last option.
-IN_ONE_PIECE = jax.__version_info__ < (0, 11)
-FLAGS = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
-os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS + ["--xla_cpu_use_fusion_emitters=false"] * IN_ONE_PIECE))
-# The workers that pytest starts inherit these. Each has one core, and after thousands of compilations its
-# heap is so fragmented that glibc's allocator, at its default settings, takes a quarter of the time.
+# skip its optimiser and to build each program in one piece. Each of pytest's workers has one core.
+os.environ.setdefault(
+    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.tcache_count=2000:glibc.malloc.mxfast=0")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 plt.switch_backend("Agg")
 # Tracing makes millions of objects and few cycles.
 gc.set_threshold(200_000, 20, 20)
+
+
+# The quick tier: a module or two for each layer, and all those that compile little.
+QUICK = """
+    test_layers data/test_indices data/test_input objectives/test_values objectives/test_steps
+    solvers/test_formulas fit/test_starts weights/test_builders workflows/test_sketches
+    analysis/test_references edges/test_models edges/test_saved_labels edges/test_plot edges/test_read
+    edges/test_read_tables edges/test_read_matrices
+""".split()  # noqa: SIM905
+
+
+def pytest_configure(config):
+    """The workers and the processes that tests start share what they compile, for this run only."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="jnmf-programs-")
+        config.add_cleanup(folder.cleanup)
+        settings = {"compilation_cache_dir": folder.name, "persistent_cache_min_compile_time_secs": 0.1}
+        for name, value in settings.items():
+            jax.config.update(f"jax_{name}", value)
+            os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        module = item.path.relative_to(Path(__file__).parent).with_suffix("").as_posix()
+        if module in QUICK and "data_folder" not in item.fixturenames:
+            item.add_marker(pytest.mark.quick)
+    # The longest test starts first, so that no worker waits for it at the end.
+    items.sort(key=lambda item: item.name != "test_eight_simulated_devices")
 
 
 @pytest.fixture
@@ -34,9 +63,9 @@ def x64():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """Each piece of a program maps memory, and a process may hold only so many maps."""
+    """Each kernel of a program maps memory, and Linux allows a process 65,530 maps."""
     yield
-    if not IN_ONE_PIECE:
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
 
 

@@ -152,7 +152,8 @@ for call in {calls}:
 """) == "stopped True\n" * len(calls)
 
 
-def test_a_later_process_finds_its_programs_in_the_cache(tmp_path):
+def test_a_later_process_finds_its_programs_in_the_cache(tmp_path, monkeypatch):
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
     program = f"""
 import jax, numpy as np, jnmf
 events = []

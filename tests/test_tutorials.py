@@ -30,7 +30,9 @@ def run(name):
 
 def run_on_files(name, until="\0"):
     """With each marked line changed as the page's boxes say."""
-    boxes = re.findall(r"(?ms)^    ```python\n(.*?)^    ```", pictures.PAGES[name].read_text(encoding="utf-8"))
+    boxes = re.findall(
+        r"(?ms)^    ```python\n(.*?)^    ```", pictures.PAGES[name].read_text(encoding="utf-8")
+    )
     source, changed = re.subn(
         r"(?m)^.*# the line to change$", lambda _: textwrap.dedent(boxes.pop(0)), pictures.code(name)
     )

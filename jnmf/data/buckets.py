@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from ..inputs import MatrixLike
-from ..numerics import AnyArray, Tree
+from ..numerics import AnyArray
 from .devices import ShardedMatrix
 from .layout import bucket
 from .stored import as_stored
@@ -50,7 +50,7 @@ def padded_weights(weights: Weights, shape: Shape, padded: Shape) -> Weights:
     return replace(weights, rows=rows, columns=columns, entries=entries)
 
 
-def resized(tree: Tree, size: int, mode: Literal["constant", "edge"] = "constant") -> Tree:
+def resized[Tree](tree: Tree, size: int, mode: Literal["constant", "edge"] = "constant") -> Tree:
     """Its arrays cut or padded, on the host, to `size` along their last axis. Single numbers stay."""
 
     def one(a: Array) -> AnyArray:

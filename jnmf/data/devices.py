@@ -20,7 +20,7 @@ from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from ..inputs import HostMatrix, MatrixLike
-from ..programs import Record, Result, is_tracing, large_program, split_arrays
+from ..programs import Record, is_tracing, large_program, split_arrays
 from .layout import SparseMatrix
 
 # Picks the arrays of a result that have an entry for each sample.
@@ -66,10 +66,14 @@ class Split:
     def trimmed(self, a: Array) -> Array:
         return lax.slice_in_dim(a, 0, self.rows, axis=-1)
 
-    def per_device(self, fn: Callable[..., Result], inputs: PyTree, outputs: PyTree) -> Callable[..., Result]:
+    def per_device[Result](
+        self, fn: Callable[..., Result], inputs: PyTree, outputs: PyTree
+    ) -> Callable[..., Result]:
         return jax.shard_map(fn, in_specs=inputs, out_specs=outputs, check_vma=False)
 
-    def run(self, fn: Callable[..., Result], by_sample: BySample | None, *arguments: PyTree) -> Result:
+    def run[Result](
+        self, fn: Callable[..., Result], by_sample: BySample | None, *arguments: PyTree
+    ) -> Result:
         """Call `fn` with automatic axes. Of its result, only the arrays that `by_sample` picks stay split."""
         mesh = self.mesh.abstract_mesh
         automatic = mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))
@@ -177,7 +181,7 @@ def joined_parts(X: MatrixLike) -> MatrixLike:
     return X.parts if isinstance(X, ShardedMatrix) else X
 
 
-def on_devices(
+def on_devices[Result](
     X: PyTree, fn: Callable[..., Result], by_sample: BySample | None = None
 ) -> Callable[..., Result]:
     """`fn`, which calls programs, ready to run where `X` lies. Under a transformation it is one program."""
@@ -188,7 +192,7 @@ def on_devices(
 
 
 @large_program
-def _as_one_program(
+def _as_one_program[Result](
     split: Split | None, fn: Callable[..., Result], by_sample: BySample | None, *arguments: PyTree
 ) -> Result:
     return fn(*arguments) if split is None else split.run(fn, by_sample, *arguments)

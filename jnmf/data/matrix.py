@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from ..numerics import Factor, Flag, Gram, PerRow, Tree, dot, epsilon, gram
+from ..numerics import Factor, Flag, Gram, PerRow, dot, epsilon, gram
 from ..programs import Record
 from .platform import factor_tile, tile_cells
 from .tiles import Rows, in_tiles, window
@@ -140,7 +140,9 @@ class Matrix(Record):
         """How many of a factor's `count` rows are best worked on at a time."""
         return factor_tile(rank, count)
 
-    def in_tiles_of_rows(self, fn: Callable[[Rows, Tree], Tree], rank: int) -> Callable[[Tree], Tree] | None:
+    def in_tiles_of_rows[Tree](
+        self, fn: Callable[[Rows, Tree], Tree], rank: int
+    ) -> Callable[[Tree], Tree] | None:
         """`fn` as an update of arrays along the rows, made a tile at a time; or `None` if they are few."""
         count, columns = self.shape
         # Each tile passes over all of the other factor, so it must not be much smaller than that.

@@ -11,7 +11,7 @@ from jax.sharding import Sharding
 from jaxtyping import PyTree
 
 from ..numerics import AnyArray, dot, is_traced
-from ..programs import Result, fetch, is_tracing, program, split_arrays
+from ..programs import fetch, is_tracing, program, split_arrays
 
 ALIGNMENT = 64
 MAX_BATCH = 256
@@ -78,7 +78,7 @@ def readable(array: AnyArray) -> AnyArray:
 
 
 def across(F: Array) -> Array:
-    """The sum across components. Over many rows, JAX 0.10 finds it several times faster as a product."""
+    """The sum across components. Over many rows, XLA finds it several times faster as a product."""
     if on_cpu() and F.shape[1] > MANY_ROWS:
         return dot("k,kn->n", jnp.ones(len(F), F.dtype), F)
     return F.sum(axis=0)
@@ -91,7 +91,7 @@ def transposed(lines: Array) -> Array:
     return lines.T
 
 
-def each_line(fn: Callable[..., Result], *arrays: Array) -> Result:
+def each_line[Result](fn: Callable[..., Result], *arrays: Array) -> Result:
     """For an `fn` that walks along the lines of `arrays`, an entry at a time.
 
     On a CPU such a loop becomes one kernel of machine code, unless it is batched.
@@ -134,7 +134,7 @@ def fits_per_device() -> int | None:
     return MAX_BATCH if not on_cpu() else 1 if len(local_devices()) > 1 else None
 
 
-def light_program(fn: Callable[..., Result]) -> Callable[..., Result]:
+def light_program[Result](fn: Callable[..., Result]) -> Callable[..., Result]:
     """For little work, written with `array_module`. On a CPU, NumPy is done before JAX has compiled."""
     compiled = program(fn)
 

@@ -151,5 +151,7 @@ def on_host(X: MatrixLike, name: str = "X") -> HostMatrix:
     X = X.to_scipy() if isinstance(X, SparseMatrix) else X
     X = canonical(X).astype(float) if scipy.sparse.issparse(X) else np.asarray(X, float)
     if not np.isfinite(X.data if scipy.sparse.issparse(X) else X).all():
-        raise ValueError(f"{name} holds NaN or infinity, which this function cannot use. Fill those in first.")
+        raise ValueError(
+            f"{name} holds NaN or infinity, which this function cannot use. Fill those in first."
+        )
     return X

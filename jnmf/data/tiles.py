@@ -9,8 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from ..numerics import Tree
-
 
 def window(a: Array, start: Array, size: int, axis: int) -> Array:
     return lax.dynamic_slice_in_dim(a, start, size, axis, allow_negative_indices=False)
@@ -31,12 +29,12 @@ class Rows(NamedTuple):
     start: Array
     size: int
 
-    def of(self, tree: Tree) -> Tree:
+    def of[Tree](self, tree: Tree) -> Tree:
         """Their part of each array. What is the same for all rows stays whole."""
         return jax.tree.map(lambda a: window(a, self.start, self.size, a.ndim - 1) if _by_row(a) else a, tree)
 
 
-def in_tiles(fn: Callable[[Rows, Tree], Tree], tree: Tree, count: int, size: int) -> Tree:
+def in_tiles[Tree](fn: Callable[[Rows, Tree], Tree], tree: Tree, count: int, size: int) -> Tree:
     """`fn` updates the part of `tree` that belongs to a tile of `size` rows, out of `count`.
 
     What is the same for all rows goes to each tile as it was, and comes back from the last.

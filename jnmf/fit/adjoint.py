@@ -11,9 +11,9 @@ from jax import Array, lax
 from jaxtyping import PyTree
 
 from ..data import on_devices
-from ..numerics import ROUNDING, Factor, Tree, epsilon, root, with_derivative_of
+from ..numerics import ROUNDING, Factor, epsilon, root, with_derivative_of
 from ..objectives import H_SIDE, SIDES, W_SIDE, LossTerm, Pair, Problem, restrictions
-from ..programs import Result, Skeleton, large_program, split_arrays
+from ..programs import Skeleton, large_program, split_arrays
 from ..solvers import independence, precise_solver
 from .coefficients import solve_new_rows
 from .job import Job, by_sample, report
@@ -75,7 +75,7 @@ class Unrolled:
     """
 
 
-def constant(tree: Tree) -> Tree:
+def constant[Tree](tree: Tree) -> Tree:
     """`stop_gradient` that leaves concrete leaves concrete."""
     return jax.tree.map(lambda a: lax.stop_gradient(a) if isinstance(a, jax.core.Tracer) else a, tree)
 
@@ -155,7 +155,7 @@ def _moving(tangents: PyTree) -> list[Array | None]:
     return [None if isinstance(t, zero) or t.dtype == jax.dtypes.float0 else t for t in leaves]
 
 
-def _pushforward(fn: Callable[[PyTree], Result], point: PyTree, moving: list[Array | None]) -> Result:
+def _pushforward[Result](fn: Callable[[PyTree], Result], point: PyTree, moving: list[Array | None]) -> Result:
     """The change of `fn(point)` for the changes in `moving`."""
     leaves, structure = jax.tree.flatten(point)
 

@@ -53,7 +53,7 @@ def solve_W(
 
     Unless `warm`, it does not depend on the `W` there. A user's solver has the last word.
     """
-    solver = precise_solver(solver, problem.objective)
+    solver, problem = precise_solver(solver, problem.objective), problem.for_W_alone()
     found = _by_half_steps(problem, solver, pair, tol, limit, warm)
     # Active-set steps are seldom needed, and take as long to compile as all the rest of a fit.
     if _can_finish(problem, solver) and possibly(found.any_unsure):

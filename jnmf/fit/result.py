@@ -16,7 +16,7 @@ from ..data import readable
 from ..inputs import MatrixLike
 from ..numerics import Count, Flag, is_traced
 from ..objectives import Score
-from ..programs import Record, Result, array_module
+from ..programs import Record, array_module
 from .loop import State
 from .stopping import CHECKS
 
@@ -109,7 +109,7 @@ class Fit(Record):
         current = set(getattr(saved["state"], "__dict__", ())) == set(State.__dataclass_fields__)
         vars(self).update({"dispersion": None} | (saved if current else saved | {"state": None}))
 
-    def as_a(self, kind: Callable[..., Result], *extras: PyTree) -> Result:
+    def as_a[Result](self, kind: Callable[..., Result], *extras: PyTree) -> Result:
         """The same fit as another class of `Fit`, which has the fields `extras` besides."""
         shared = (getattr(self, field.name) for field in dataclasses.fields(Fit) if not field.kw_only)
         return kind(*shared, *extras, dispersion=self.dispersion)

@@ -73,4 +73,4 @@ def next_check(steps: Count) -> Count:
 
 def checks_up_to(steps: Count, checks: np.ndarray = CHECKS) -> Count:
     """How many are scheduled at this step number or before."""
-    return (steps >= checks).sum() if is_tracing() else checks.searchsorted(steps, "right")
+    return (steps >= checks).sum() if is_tracing() else np.asarray(checks.searchsorted(steps, "right"))

@@ -14,4 +14,12 @@ from .errors import AbsentFeaturesWarning, EntryError, NameMatchError, Unobserve
 from .indices import SparseIndexError, check_indices, check_pointers
 from .kinds import Factors, HostMatrix, KeyLike, MatrixLike, PathLike
 from .names import NO_NAMES, Names, places, taken
-from .tables import NamedGraph, Table, anndata_table, check_layer, factors_in_order, is_anndata
+from .tables import (
+    NamedGraph,
+    Table,
+    anndata_source,
+    anndata_table,
+    check_layer,
+    factors_in_order,
+    is_anndata,
+)

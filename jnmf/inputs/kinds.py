@@ -1,19 +1,19 @@
 """The kinds of argument that users pass."""
 
 import os
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 from jax import Array
 
 # An array, a SciPy matrix, a table of any library, an AnnData, or whatever else NumPy can convert. These
 # share no class, and are told apart by what they offer.
-MatrixLike: TypeAlias = Any
+type MatrixLike = Any
 # A NumPy array or a SciPy matrix. SciPy publishes no types by which a checker could tell them apart.
-HostMatrix: TypeAlias = Any
+type HostMatrix = Any
 # A JAX key, an integer seed, or `None` for a fixed key.
-KeyLike: TypeAlias = Array | np.ndarray | np.integer | int | None
-PathLike: TypeAlias = str | os.PathLike[str]
+type KeyLike = Array | np.ndarray | np.integer | int | None
+type PathLike = str | os.PathLike[str]
 
 
 class Factors(Protocol):

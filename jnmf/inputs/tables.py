@@ -130,12 +130,17 @@ def check_layer(layer: str | None, choices: Collection[str]) -> None:
         raise ValueError(f"There is no layer {layer!r}. The choices are: {listed(['X', *choices])}.")
 
 
+def anndata_source(adata: "AnnData", layer: str | None) -> MatrixLike:
+    """The AnnData, or its `raw` if that is what `layer` names. The two can have different genes."""
+    return adata.raw if layer == "raw" and layer not in adata.layers else adata
+
+
 def anndata_table(adata: "AnnData", layer: str | None = None) -> Table:
     """Its `"X"`, a layer or its `"raw"`. By default `X`, which must not be negative if another would do."""
     choices = [*(name for name in adata.layers if name), *(["raw"] if adata.raw is not None else [])]
     check_layer(layer, choices)
-    source = adata.raw if layer == "raw" and layer not in adata.layers else adata
-    X = adata.layers[layer] if layer is not None and layer in adata.layers else source.X
+    source = anndata_source(adata, layer)
+    X: MatrixLike = adata.layers[layer] if layer is not None and layer in adata.layers else source.X
     if adata.isbacked and X is not None and not scipy.sparse.issparse(X):
         X = X.to_memory() if hasattr(X, "to_memory") else np.asarray(X)
     if scipy.sparse.issparse(X):

@@ -3,14 +3,11 @@
 import abc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
 from .errors import CellError
 from .numbers import Cell
-
-Item = TypeVar("Item")
 
 
 @dataclass
@@ -46,6 +43,6 @@ class Cells(abc.ABC):
         return f"line {line}"
 
 
-def evenly_spaced(items: Sequence[Item], most: int) -> list[Item]:
+def evenly_spaced[Item](items: Sequence[Item], most: int) -> list[Item]:
     """Up to `most` of the `items`, evenly from the first to the last."""
     return [items[i] for i in np.linspace(0, len(items) - 1, min(len(items), most)).round().astype(int)]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..inputs import MatrixLike, places
+from ..inputs import MatrixLike, anndata_source, places
 from ..objectives import FROBENIUS, Objective, Term
 from .model import Model
 
@@ -51,7 +51,7 @@ def factorize_anndata(
     """
     model = Model.from_data(adata, rank, objective, layer=layer, mask_var=mask_var, **options)
     fit, chosen = model.fit, model.preparation.chosen
-    genes = adata.raw.var_names if layer == "raw" and layer not in adata.layers else adata.var_names
+    genes = anndata_source(adata, layer).var_names
     loadings = np.zeros((len(genes), rank), fit.H.dtype)
     loadings[slice(None) if chosen is None else chosen] = fit.H.T
     # `raw` may have more genes than `varm` has rows for. The model keeps them all.

@@ -279,7 +279,7 @@ def beta_divergence(beta: ArrayLike, weights: MatrixLike = None, *, missing: str
         ```
     """
     beta = as_real(beta, "beta")
-    if beta.ndim or not (is_traced(beta) or np.isfinite(beta)):
+    if beta.ndim or not (is_traced(beta) or np.isfinite(float(beta))):
         raise ValueError(f"beta must be one finite number, not {beta}.")
     named = {0.0: itakura_saito, 1.0: kl, 2.0: frobenius}
     if not is_traced(beta) and float(beta) in named:

@@ -11,7 +11,7 @@ from jax.tree_util import register_dataclass
 from jaxtyping import Float
 
 from ..data import Matrix, Reweighted, Rows, Stored, light_program
-from ..numerics import ROUNDING, Factor, Flag, PerRow, Tree, epsilon, root
+from ..numerics import ROUNDING, Factor, Flag, PerRow, epsilon, root
 from ..programs import array_module, fetch, is_tracing, possibly, program, split_arrays
 from .allowed import feasible_for
 from .divergences import Divergence
@@ -105,6 +105,12 @@ class Problem:
     def loss(self) -> LossTerm:
         return self.objective.loss
 
+    def for_W_alone(self) -> "Problem":
+        """Without what bears only on `H` or on a whole fit, so that more problems share their programs."""
+        objective, feasible = self.objective.without_penalties(on=["H"]), (self.feasible[W_SIDE], Feasible())
+        unused: dict[str, Any] = dict.fromkeys(["pin", "ordinary_mass", "uneven"])
+        return replace(self, objective=objective, feasible=feasible, **unused)
+
     def near(self, pair: Pair) -> "Problem":
         """With the parameters that suit `pair`."""
         return self.holding(self.parameters_at(pair))
@@ -147,7 +153,7 @@ class Problem:
         own = tuple(term for term in penalties if pin is not None or side in term.sides)
         return Subproblem(side, loss, self.feasible[side], pin, own)
 
-    def by_rows(
+    def by_rows[Tree](
         self, side: int, pair: Pair, fn: Callable[[Subproblem, Tree], Tree], tiled: bool = True
     ) -> Callable[[Tree], Tree]:
         """`fn` on a subproblem. Where the samples stand alone and are many, it gets them a tile at a time."""

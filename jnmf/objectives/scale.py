@@ -155,7 +155,7 @@ def check_no_escape(objective: Objective) -> None:
     for term in (t for t in penalties if t.on is not None):
         (side,) = term.sides
         cannot_shrink = any(b.side == side and np.atleast_2d(b.limits.low).any(axis=1).all() for b in bounds)
-        cannot_grow = any(b.side != side and np.isfinite(b.high).all() for b in bounds)
+        cannot_grow = any(b.side != side and np.isfinite(np.asarray(b.high)).all() for b in bounds)
         if not (cannot_shrink or cannot_grow or any(1 - side in t.sides for t in penalties)):
             other = NAMES[1 - side]
             raise ValueError(

@@ -84,7 +84,7 @@ class Term(Record):
         """Those arguments of the function that builds it which its fields hold in another form."""
         return {}
 
-    def scaled(self, factor: Real) -> Self:
+    def scaled(self, factor: Real | Flag) -> Self:
         return self
 
     def fitted_to(self, shapes: Shapes) -> "Term":
@@ -197,7 +197,7 @@ class LossTerm(Term):
     def in_order(self, names: Names) -> Self:
         return self if self.weights is None else self.but(weights=self.weights.in_order(names))
 
-    def scaled(self, factor: Real) -> Self:
+    def scaled(self, factor: Real | Flag) -> Self:
         raise TypeError(
             "A loss cannot be multiplied by a number. Dividing the penalties by it gives the same fit."
         )
@@ -272,7 +272,7 @@ class PenaltyTerm(Term):
     def ignores_empty(self, side: int) -> bool:
         return side not in self.sides or (self.separable and self.strengths().shape[1] == 1)
 
-    def scaled(self, factor: Real) -> Self:
+    def scaled(self, factor: Real | Flag) -> Self:
         return self.but(strength=self.strength * factor)
 
     def relative_to(self, size: Size) -> Self:
@@ -460,7 +460,7 @@ class Objective(Record):
         kinds = PenaltyTerm | ConstraintTerm
         return Objective(tuple(t for t in self.terms if not (isinstance(t, kinds) and t.on in on)))
 
-    def with_strengths(self, factor: Real, chosen: Callable[[PenaltyTerm], bool]) -> "Objective":
+    def with_strengths(self, factor: Real | Flag, chosen: Callable[[PenaltyTerm], bool]) -> "Objective":
         """With the `chosen` penalties multiplied by `factor`."""
         return Objective(
             tuple(t.scaled(factor) if isinstance(t, PenaltyTerm) and chosen(t) else t for t in self.terms)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, ParamSpec, TypeVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from ..inputs import Table
 if TYPE_CHECKING:
     import pandas as pd
 
-Arguments = ParamSpec("Arguments")
-Built = TypeVar("Built")
 
-
-def keeping_names(builder: Callable[Arguments, Built]) -> Callable[Arguments, "Built | pd.DataFrame"]:
+def keeping_names[**Arguments, Built](
+    builder: Callable[Arguments, Built],
+) -> Callable[Arguments, "Built | pd.DataFrame"]:
     """The result gets the names of the first argument. A dense one then is a DataFrame."""
     first = next(iter(inspect.signature(builder).parameters))
 

@@ -26,7 +26,7 @@ from ..fit import (
     run_on_host,
     shared_start,
 )
-from ..numerics import AnyArray, Count, Tree
+from ..numerics import AnyArray, Count
 from ..programs import Skeleton, large_program, split_arrays, steps_per_call
 
 # Where the first batch pauses. Later ones pause once most members have been seen to finish.
@@ -57,7 +57,7 @@ def filled(size: int) -> int:
     return size + -size % len(local_devices())
 
 
-def spread(tree: Tree, divided: bool = True) -> Tree:
+def spread[Tree](tree: Tree, divided: bool = True) -> Tree:
     """On all the devices: divided along the members, or whole on each."""
     mesh = members_mesh()
     return (
@@ -108,7 +108,7 @@ def to_host(fit: Fit) -> Fit:
     return jax.tree.map(np.array, plain(fit))
 
 
-def member(batch: Tree, i: int) -> Tree:
+def member[Tree](batch: Tree, i: int) -> Tree:
     return jax.tree.map(lambda a: a[i], batch)
 
 

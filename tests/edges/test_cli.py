@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import anndata
 import numpy as np
 import pandas as pd
@@ -127,15 +123,6 @@ def test_an_error_is_one_line_and_writes_nothing(options, message, folder):
     last = run(f"fit {options} --rank 3 --out out", 1).splitlines()[-1]
     assert last.startswith("Error: ") and message in last
     assert not (folder / "out").exists()
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="the cache's place is set through XDG")
-def test_compilations_are_cached_for_the_user(folder):
-    environment = os.environ | {"XDG_CACHE_HOME": str(folder / "cache")}
-    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
-    command = [sys.executable, "-m", "jnmf", "fit", "data.csv", "--rank", "3", "--out", "out"]
-    subprocess.run(command, env=environment, check=True, capture_output=True)
-    assert list((folder / "cache" / "jnmf").iterdir())
 
 
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix], ids=["dense", "sparse"])

@@ -58,7 +58,7 @@ def test_help_in_a_windows_encoding(command):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cache's place is set through XDG")
-def test_a_cut_cache_entry_is_compiled_again(tmp_path):
+def test_compilations_are_cached_for_the_user_and_a_cut_entry_is_compiled_again(tmp_path):
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     command = [sys.executable, "-m", "jnmf", "fit", "data.csv", "--rank", "3", "--out", "out", "--force"]

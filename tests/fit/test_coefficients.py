@@ -107,3 +107,10 @@ def test_log_sparsity_drops_the_components_that_a_sample_lacks():
     assert np.abs(gradient[found > 0]).max() < 1e-3
     value = kl_div(X, found @ H).sum() + 5 * np.log1p(found).sum()
     assert (jnmf.kl() + jnmf.log_sparsity(5))(X, found, H) == pytest.approx(value, rel=1e-4)
+
+
+def test_a_transform_needs_no_program_beyond_those_of_a_fit_with_terms_on_H(monkeypatch):
+    X = noisy()
+    fit = jnmf.factorize(X, 3, jnmf.frobenius() + jnmf.overlap(0.1, "H") + jnmf.monotone("H"))
+    monkeypatch.setattr("jnmf.fit.coefficients.solve_rows", None)  # so that it cannot be traced again
+    np.testing.assert_allclose(jnmf.transform(X, fit.H), fit.W, atol=1e-2)

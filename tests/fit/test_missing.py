@@ -121,7 +121,6 @@ def test_gradients_agree_with_the_objective(x64, loss):
     tight, direction = {"tol": 1e-11, "max_steps": 50_000}, np.random.default_rng(0).normal(size=X.shape)
     solved = jnmf.factorize(X, 3, LOSSES[loss](mask), **tight)
 
-    @jax.jit
     def probes(t):
         data = X * (1 + t * direction)
         fit = jnmf.factorize(data, 3, LOSSES[loss](mask), init=(solved.W, solved.H), **tight)
@@ -130,7 +129,8 @@ def test_gradients_agree_with_the_objective(x64, loss):
         )
         return jnp.stack([fit.value, fit.loss, (fit.W @ fit.H * direction).sum(), (W**2).sum()])
 
-    np.testing.assert_allclose(jax.jacfwd(probes)(0.0), (probes(1e-5) - probes(-1e-5)) / 2e-5, rtol=1e-3)
+    slopes = jax.jit(jax.jacfwd(probes))(0.0)
+    np.testing.assert_allclose(slopes, (probes(1e-5) - probes(-1e-5)) / 2e-5, rtol=1e-3)
 
 
 @pytest.mark.parametrize("loss", ["frobenius", "kl"])

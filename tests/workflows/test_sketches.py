@@ -25,7 +25,9 @@ def test_restarts_that_share_a_minimum_share_a_settled_fit(given):
     result, dense = jnmf.consensus(given, 4, restarts=6), scipy.sparse.csr_array(given).toarray()
     assert count_fits(result) < 6 and all(fit.converged for fit in result.runs)
     for fit in (result.fit, *result.runs):
-        assert float(fit.value) == pytest.approx(float(((dense - np.matmul(fit.W, fit.H)) ** 2).sum()) / 2, rel=1e-4)
+        assert float(fit.value) == pytest.approx(
+            float(((dense - np.matmul(fit.W, fit.H)) ** 2).sum()) / 2, rel=1e-4
+        )
     plain = jnmf.consensus(given, 4, restarts=3, sketch=False)
     assert count_fits(plain) == 3 and matched(result.H, plain.H).min() > 0.999
     assert result.fit.value < 1.001 * plain.fit.value
