@@ -73,4 +73,6 @@ def next_check(steps: Count) -> Count:
 
 def checks_up_to(steps: Count, checks: np.ndarray = CHECKS) -> Count:
     """How many are scheduled at this step number or before."""
-    return (steps >= checks).sum() if is_tracing() else np.asarray(checks.searchsorted(steps, "right"))
+    if is_tracing():
+        return jnp.sum(steps >= checks)
+    return np.asarray(checks.searchsorted(steps, "right"))

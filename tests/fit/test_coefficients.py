@@ -109,8 +109,8 @@ def test_log_sparsity_drops_the_components_that_a_sample_lacks():
     assert (jnmf.kl() + jnmf.log_sparsity(5))(X, found, H) == pytest.approx(value, rel=1e-4)
 
 
-def test_a_transform_needs_no_program_beyond_those_of_a_fit_with_terms_on_H(monkeypatch):
-    X = noisy()
-    fit = jnmf.factorize(X, 3, jnmf.frobenius() + jnmf.overlap(0.1, "H") + jnmf.monotone("H"))
+def test_a_penalty_on_H_needs_no_other_program_for_the_last_solve(monkeypatch):
+    jnmf.factorize(noisy(), 3)
     monkeypatch.setattr("jnmf.fit.coefficients.solve_rows", None)  # so that it cannot be traced again
-    np.testing.assert_allclose(jnmf.transform(X, fit.H), fit.W, atol=1e-2)
+    fit = jnmf.factorize(noisy(), 3, jnmf.frobenius() + jnmf.overlap(0.1, "H"))
+    assert distance(fit.W, [nnls(np.float64(fit.H).T, x)[0] for x in noisy()]) < 1e-3

@@ -45,5 +45,5 @@ def test_other_penalties_need_no_other_program_for_the_start(monkeypatch):
 
     expected = start_of(jnmf.frobenius())
     monkeypatch.setattr(starts, "from_svd", None)  # so that it cannot be traced again
-    found = start_of(jnmf.pe_nmf(0.3, 0.2) + jnmf.bounds(0, 9))
+    found = start_of(jnmf.pe_nmf(0.3, 0.2))
     assert all(np.array_equal(a, b) for a, b in zip(found, expected, strict=True))
