@@ -7,6 +7,7 @@ theme:
   palette:
     primary: teal
     accent: deep orange
+extra_css: [wide.css]
 nav:
   - Home: index.md
   - Tutorials:
