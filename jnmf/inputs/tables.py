@@ -147,5 +147,5 @@ def anndata_table(adata: "AnnData", layer: str | None = None) -> Table:
         check_indices(X, "X")
     if X is None or (layer is None and choices and X.min() < 0):
         fault = "is empty" if X is None else "has negative values, as it does after scaling"
-        raise ValueError(f"X {fault}. Choose one of {listed(choices)} with layer= or --layer.")
+        raise ValueError(f"X {fault}. Choose a layer with layer= or --layer. It has {listed(choices)}.")
     return Table(X, adata.obs_names, source.var_names)

@@ -356,6 +356,10 @@ class Objective(Record):
 
     Attributes:
         terms: The loss, the penalties and the constraints, in the order in which they were added.
+        loss: The loss alone.
+        penalties: The penalties, as a tuple.
+        constraints: The constraints other than a simplex, as a tuple.
+        simplex_on: The set of the factors, `"W"` and `"H"`, that have a simplex constraint.
 
     Example:
         ```python
@@ -423,6 +427,10 @@ class Objective(Record):
     @property
     def simplex_sides(self) -> frozenset[int]:
         return frozenset(term.side for term in self.terms if isinstance(term, Simplex))
+
+    @property
+    def simplex_on(self) -> frozenset[str]:
+        return frozenset(NAMES[side] for side in self.simplex_sides)
 
     @property
     def separates_samples(self) -> bool:

@@ -60,7 +60,7 @@ def titles(components: pd.Index, matches: pd.DataFrame | None, joint: str = " ")
 
 def whiskers(axis: Axes, places: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
     """Intervals as plain lines, which stay legible among hundreds of bars."""
-    axis.vlines(places, low, high, color="0.35", linewidth=0.9 if len(places) <= LEGIBLE else 0.5)
+    axis.vlines(places, low, high, color="0.5", linewidth=0.9 if len(places) <= LEGIBLE else 0.5)
 
 
 def name_places(axis: Axes, names: Iterable[object]) -> None:

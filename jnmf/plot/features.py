@@ -135,6 +135,7 @@ def top_features(
         rows = table[(table["component"] == name) & (table["score"] > 0)]
         _ranked(axis, rows["feature"], rows["score"].to_numpy())
         axis.set_ylim(len(rows) - count - 0.5, len(rows) - 0.3)
+    figure.supxlabel("log₂ of the fold change over the other components", fontsize="small")
     return _titled(figure, shown, matches)
 
 

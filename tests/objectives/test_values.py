@@ -123,3 +123,8 @@ def test_bad_losses_are_refused(build, message):
 def test_a_bare_function_cannot_be_added():
     with pytest.raises(TypeError, match=r"jnmf\.penalty"):
         jnmf.frobenius() + jnp.sum
+
+
+def test_an_objective_tells_a_solver_where_it_has_a_simplex():
+    assert (jnmf.kl() + jnmf.simplex("W")).simplex_on == {"W"} and not jnmf.pe_nmf(1, 1).simplex_on
+    assert (jnmf.kl() + jnmf.simplex("H") + jnmf.monotone("W")).simplex_on == {"H"}
