@@ -96,7 +96,7 @@ def h5ad_on_disk(path: Path, layer: str | None) -> Table:
     place = places.get(layer, "X")
     with decoding():
         if place not in file:
-            raise ReadError(f"X is empty. Choose one of {listed(places)} with layer= or --layer.")
+            raise ReadError(f"X is empty. Choose a layer with layer= or --layer. It has {listed(places)}.")
         X = file[place]
         if isinstance(X, h5py.Group):
             if X.attrs["encoding-type"] != "csr_matrix":

@@ -46,7 +46,7 @@ def test_labels_survive_and_new_data_is_matched_by_name():
 def test_anndata_is_filled_as_scanpy_would(tmp_path):
     adata = anndata.AnnData(X - 1, layers={"counts": scipy.sparse.csr_matrix(X)})
     adata.var["chosen"] = np.arange(20) % 4 > 0
-    with pytest.raises(ValueError, match="'counts' with layer="):
+    with pytest.raises(ValueError, match=r"with layer= or --layer\. It has 'counts'"):
         jnmf.factorize_anndata(adata, RANK)
     jnmf.factorize_anndata(adata, RANK, layer="counts", mask_var="chosen")
     rebuilt = adata.obsm["X_nmf"] @ adata.varm["nmf_components"].T
