@@ -26,7 +26,8 @@ def probes(fit):
 def assert_matches_differences(fn, point, step=1e-5):
     """Along a random direction in each leaf of `point`, in reverse and in forward mode."""
     leaves, structure = jax.tree.flatten(point)
-    jacobian = jax.tree.leaves(jax.jit(jax.jacrev(fn))(point))
+    # Outside `jit`, the fit itself uses the programs that the differences need anyway.
+    jacobian = jax.tree.leaves(jax.jacrev(fn)(point))
     rng, total = np.random.default_rng(1), 0
     directions = [leaf * rng.normal(size=np.shape(leaf)) for leaf in leaves]
     for i, direction in enumerate(directions):
@@ -90,6 +91,7 @@ def test_gradients_match_central_differences_on_digits(x64, model):
         return probes(jnmf.factorize(point[0], 4, make(*point[1:]), init=(solved.W, solved.H), **TIGHT))
 
     total, direction = assert_matches_differences(fn, [SMALL, *numbers])
+    assert jax.eval_shape(fn, [SMALL, *numbers]).shape == (4,)  # it can be traced as a whole
     if model == "pe_nmf":
         np.testing.assert_allclose(jax.jvp(fn, ([SMALL, *numbers],), (direction,))[1], total, rtol=1e-5)
 

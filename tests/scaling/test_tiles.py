@@ -95,7 +95,8 @@ def test_a_tall_fit_holds_few_copies_of_w(loss):
     problem = job.problem()
     state = job.first_state(problem)
     steps = jax.jit(lambda *arrays: loop.step(*skeleton.filled(arrays)))
-    arrays, skeleton = programs.split_arrays((problem, job.solver, state.walk, None, np.int32(10)))
+    arguments = problem, job.solver, state.walk, state.anchor.parameters, np.int32(10)
+    arrays, skeleton = programs.split_arrays(arguments)
     memory = steps.lower(*arrays).compile().memory_analysis()
     # Beside what the steps hold, there are the walk that they start from and the anchor.
     held = 4 * rows * rank + sum(a.nbytes for a in jax.tree.leaves(state.walk))
