@@ -15,9 +15,9 @@ from tests.helpers import own_programs
 
 # Nearly all of the time here goes on compiling programs that then run for a millisecond, so XLA is asked to
 # skip its optimiser and to build each program in one piece. Each of pytest's workers has one core.
-os.environ.setdefault(
-    "XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-)
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 plt.switch_backend("Agg")
@@ -53,6 +53,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.quick)
     # The longest test starts first, so that no worker waits for it at the end.
     items.sort(key=lambda item: item.name != "test_eight_simulated_devices")
+
+
+@pytest.fixture
+def optimised():
+    """For a test that spends longer in its programs than in compiling them."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

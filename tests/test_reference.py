@@ -97,9 +97,8 @@ def test_an_entry_is_complete(name):
     built_by_hand = inspect.isfunction(inspect.unwrap(thing.__init__)) or dataclasses.is_dataclass(thing)
     fields = parameters(thing.__init__) if built_by_hand else list(getattr(thing, "_fields", ()))
     if name not in OPAQUE:
-        assert {field for field in fields if not field.startswith("_")} <= {
-            *described(thing, "Args", "Attributes")
-        }
+        known = {name for kind in thing.__mro__ for name in described(kind, "Args", "Attributes")}
+        assert {field for field in fields if not field.startswith("_")} <= known
     assert set(described(thing, "Args")) <= set(fields)
     for member in (getattr(thing, member) for member in ENTRIES[name]):
         assert own_doc(member), member

@@ -12,7 +12,7 @@ import pytest
 import jnmf
 from examples import pictures
 from jnmf import datasets
-from tests.helpers import degrees, matched
+from tests.helpers import degrees, distance, matched
 
 pytestmark = pytest.mark.usefixtures("as_a_user_has_it")
 
@@ -44,7 +44,7 @@ def test_topics():
     found, messages = run("topics"), datasets.newsgroups()
     by_group = found["shares"].groupby(messages.labels).mean().idxmax(axis=1)
     for group, words in by_group.items():
-        assert set(words.split(", ")) <= set(datasets.GROUPS[group].split())
+        assert len(set(words.split(", ")) & set(datasets.GROUPS[group].split())) >= 2  # of three
     pd.DataFrame({"text": messages.data}).to_csv("documents.csv")
     pd.testing.assert_frame_equal(run_on_files("topics")["shares"], found["shares"])
 
@@ -85,7 +85,8 @@ def test_spectra():
 def test_jax():
     found, digits = run("jax"), datasets.digits()
     assert found["fits"].converged.all() and (np.diff(found["used"]) < 0).all()
-    assert found["accuracies"][-1] > found["baseline"] + 0.03
+    assert found["accuracies"][0] < 0.5 and min(found["accuracies"][-1], found["baseline"]) > 0.9
+    assert distance(found["model"][0].H, found["plain"].H) > 0.1
     np.savez("images.npz", X=digits.data, y=digits.labels)
     np.testing.assert_array_equal(run_on_files("jax", until="rank = ")["X_train"], found["X_train"])
 

@@ -44,7 +44,9 @@ class AmbiguousFileError(ReadError):
     Example:
         ```python
         with open("doses.csv", "w") as file:
-            file.write("name;low;high\na;1,250;2,500\nb;3,750;5,000\n")  # thousands, or decimals?
+            print("name;low;high", file=file)
+            print("a;1,250;2,500", file=file)  # thousands, or decimals?
+            print("b;3,750;5,000", file=file)
         try:
             jnmf.io.read("doses.csv")
         except jnmf.io.AmbiguousFileError as error:

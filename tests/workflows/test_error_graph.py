@@ -59,7 +59,7 @@ def test_it_runs_under_jit_and_vmap_over_lambda():
 
 
 @pytest.mark.parametrize(("damage", "gain"), [("salt and pepper", 3), ("blocks", 2)])
-def test_faces_are_restored(real, damage, gain):
+def test_faces_are_restored(real, optimised, damage, gain):
     faces = real("orl")["X"].reshape(400, 56, 2, 46, 2).mean(axis=(2, 4)) / 255
     rng, damaged = np.random.default_rng(7), faces.copy()
     if damage == "blocks":
@@ -73,7 +73,7 @@ def test_faces_are_restored(real, damage, gain):
     assert 20 * np.log10(plain / robust) >= gain
 
 
-def test_graph_nmf_clusters_coil20(real):
+def test_graph_nmf_clusters_coil20(real, optimised):
     data = real("coil20")
     X, labels = (
         data["X"] / np.linalg.norm(data["X"], axis=1, keepdims=True),
