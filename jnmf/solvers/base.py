@@ -14,10 +14,24 @@ from ..programs import Record, same_shapes
 
 
 class Move(NamedTuple):
-    """The result of a half-step, with what the solver learnt on the way.
+    """What the `update` of a built-in solver returns: the new factor, with what it learnt on the way.
 
-    `uphill` is like the gradient where it began, which tells whether momentum still helps. `gain` is
-    about twice what each row had left to gain there.
+    A solver of your own can return just the new factor.
+
+    Attributes:
+        F: The new factor.
+        uphill: A direction like the gradient where the step began. It tells whether momentum still helps.
+        gain: For each column of `F`, about twice what was left to gain there.
+
+    Example:
+        ```python
+        class HalfwayHALS(jnmf.HALS):
+            def update(self, subproblem, F, memory):
+                move, memory = super().update(subproblem, F, memory)
+                return (F + move.F) / 2, memory
+
+        fit = jnmf.factorize(X, 3, solver=HalfwayHALS())
+        ```
     """
 
     F: Factor

@@ -299,7 +299,7 @@ def assert_marked(model, types):
         assert not any(gene.startswith(("RPL", "RPS")) for gene in top[component])
 
 
-def test_markers_lead_the_components_of_raw_counts(blood):
+def test_markers_lead_the_components_of_raw_counts(blood, optimised):
     fitted = jnmf.Model.from_data(blood, 6, jnmf.kl())
     assert_marked(fitted, blood.obs["type"])
     assert sum(gene.startswith(("RPL", "RPS")) for gene in fitted.H.idxmax(axis=1)) >= 1

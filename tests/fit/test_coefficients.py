@@ -32,7 +32,9 @@ def test_the_cases_span_the_condition_numbers():
 
 
 @pytest.mark.parametrize("form", ["dense", "sparse", "weighted", "layer", "last solve"])
-def test_overlapping_spectra_are_unmixed_as_nnls_does(form):
+def test_overlapping_spectra_are_unmixed_as_nnls_does(form, request):
+    if form == "last solve":  # its fits take thousands of steps
+        request.getfixturevalue("optimised")
     weights = RNG.uniform(0.2, 2, (60, 120)).astype(np.float32) if form == "weighted" else None
     for width in WIDTHS:
         H = peaks(7, width)

@@ -165,7 +165,7 @@ def test_default_float32_gradients_on_digits(loss):
     assert_defaults_point_the_right_way(DIGITS, 10, loss(), 0.99)
 
 
-def test_default_float32_gradients_on_faces(real):
+def test_default_float32_gradients_on_faces(real, optimised):
     assert_defaults_point_the_right_way(real("cbcl")["X"] / 255, 20, jnmf.frobenius(), 0.98)
 
 
