@@ -61,7 +61,7 @@ def test_weights_restore_damaged_images(run):
         assert psnr["both"] > psnr["plain"] + 1 and psnr["weights"] > psnr["graph"]
 
 
-def test_the_graph_improves_the_clusters(run):
+def test_the_graph_improves_the_clusters(run, optimised):
     printed = run("clustering")
     for score in ("accuracy", "NMI"):
         plain, graph = printed["NMF"][score], printed["graph NMF"][score]
@@ -80,7 +80,7 @@ def test_consensus_finds_the_planted_classes(run):
     assert found["NMF"] == 100 and found["cophenetic"] > 0.99
 
 
-def test_planted_tastes_beat_the_biases(run):
+def test_planted_tastes_beat_the_biases(run, optimised):
     rmse = {name: row["RMSE"] for name, row in run("ratings").items()}
     # The noise in the ratings is 0.4, so a lower error would mean that the test had leaked.
     assert 0.4 < rmse["NMF"] < 0.75 * rmse["biases"]

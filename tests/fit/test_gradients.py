@@ -107,8 +107,10 @@ def test_everything_else_is_differentiable_when_x_is_sparse(x64):
 
     point = [listed.values, jnp.asarray(0.5), graph.values, SMALL[:1] + 0.01]
     solved = fn(point)
-    # These derivatives are small, so a shorter step would measure the fits' own error.
-    assert_matches_differences(lambda point: probes(fn(point, (solved.W, solved.H))), point, step=1e-4)
+    # Only under `jit` may the graph lose its symmetry. The derivatives are small, so a shorter step would
+    # measure the fits' own error.
+    traced = jax.jit(lambda point: probes(fn(point, (solved.W, solved.H))))
+    assert_matches_differences(traced, point, step=1e-4)
 
 
 @pytest.mark.parametrize("loss", [jnmf.frobenius, jnmf.kl])

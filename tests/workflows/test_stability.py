@@ -114,7 +114,7 @@ def test_a_rank_whose_components_are_not_unique_is_found_and_flagged():
     assert result.rank == 5 and "vary from run to run" in result.reason
 
 
-def test_stability_decides_where_the_error_keeps_falling(real):
+def test_stability_decides_where_the_error_keeps_falling(real, optimised):
     result = jnmf.select_rank(real("golub")["X"], [3, 4, 7], jnmf.kl())
     assert result.rank == 4 and result.table().heldout.is_monotonic_decreasing
 
