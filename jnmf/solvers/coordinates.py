@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from ..data import Coupling, descent_for, pick
-from ..numerics import Factor, Gram, cosines, diagonal_of, divide, dot, root
+from ..numerics import Factor, Gram, cosines, diagonal_of, divide, dot, epsilon, root
 from ..objectives import Quadratic, Subproblem
 
 SWEEPS = 3
@@ -41,9 +41,10 @@ def with_scaled_hessians(
         pull += unit * dot("kl,ln->kn", couplings[1].gram, unit * Z)
     share = subproblem.feasible.mask(divide(curvature, curvature + own))
     Z = sweeps_for(subproblem, Z, turn, couplings)(Z + share * (pull - unit * gradient), share)[0]
-    # Only the penalties move an entry that the loss does not see.
-    unseen = jnp.maximum(F - divide(gradient, own + jnp.zeros_like(F), jnp.where(gradient > 0, F, 0)), 0)
-    return subproblem.feasible.hold(jnp.where(curvature > 0, lower + unit * Z, unseen))
+    # Only the penalties move an entry that the loss does not see, or sees too faintly to count.
+    step = divide(gradient, own + jnp.zeros_like(F), jnp.where(gradient > 0, F, 0))
+    unseen = jnp.maximum(F - step, jnp.where(curvature > 0, lower, 0))
+    return subproblem.feasible.hold(jnp.where(curvature > epsilon(F) ** 2 * own, lower + unit * Z, unseen))
 
 
 def off_diagonal(A: Gram) -> Gram:

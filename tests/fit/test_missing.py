@@ -190,3 +190,10 @@ def test_rows_and_columns_with_no_observed_cell_are_named():
     with pytest.warns(RuntimeWarning, match=r"2 rows \('s4', 's9'\) or in column 'f7'"):
         jnmf.Model.from_data(gappy, 3)
     assert not fit.W[4].any() and not fit.H[:, 7].any()
+
+
+def test_components_that_a_ridge_shrinks_away_do_not_stall_the_fit():
+    """They shrink by a steady factor in each step, and so pass through sizes whose squares underflow."""
+    objective = jnmf.frobenius(known(0.5, (30, 20))) + jnmf.l2(30.0, "W") + jnmf.l2(30.0, "H")
+    fit = jnmf.factorize(noisy(), 3, objective, init=[3e-19 * F for F in start()], max_steps=200)
+    assert fit.steps < 200 and fit.W.max() < 1e-21
