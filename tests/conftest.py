@@ -28,7 +28,7 @@ gc.set_threshold(200_000, 20, 20)
 # The quick tier: a module or two for each layer, and all those that compile little.
 QUICK = """
     test_layers data/test_indices data/test_input objectives/test_values objectives/test_steps
-    solvers/test_formulas fit/test_starts weights/test_builders workflows/test_sketches
+    solvers/test_formulas fit/test_fit fit/test_starts weights/test_builders workflows/test_sketches
     analysis/test_references edges/test_models edges/test_saved_labels edges/test_plot edges/test_read
     edges/test_read_tables edges/test_read_matrices
 """.split()  # noqa: SIM905
