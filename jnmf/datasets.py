@@ -231,7 +231,7 @@ def simulated_documents(groups: int = 4) -> Arrays:
     topics, common = rng.dirichlet(np.full(300, 0.05), groups), rng.dirichlet(np.full(300, 0.5))
     words = np.array([f"word{i}" for i in range(300)], object)
     for k, theme in zip(range(groups), GROUPS.values(), strict=False):
-        leading = np.argsort(-topics[k] * (topics.argmax(axis=0) == k))
+        leading = np.argsort(topics.sum(axis=0) - 2 * topics[k])  # by their lead over all the other topics
         words[leading[: len(theme.split())]] = theme.split()
     return {
         "X": scipy.sparse.csr_array(rng.poisson(12 * topics[labels] + 18 * common)),

@@ -44,7 +44,7 @@ def test_topics():
     found, messages = run("topics"), datasets.newsgroups()
     by_group = found["shares"].groupby(messages.labels).mean().idxmax(axis=1)
     for group, words in by_group.items():
-        assert len(set(words.split(", ")) & set(datasets.GROUPS[group].split())) >= 2  # of three
+        assert set(words.split(", ")) <= set(datasets.GROUPS[group].split())
     pd.DataFrame({"text": messages.data}).to_csv("documents.csv")
     pd.testing.assert_frame_equal(run_on_files("topics")["shares"], found["shares"])
 

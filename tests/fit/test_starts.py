@@ -40,10 +40,10 @@ def test_nndsvd_is_the_published_start(x64):
 
 def test_other_penalties_need_no_other_program_for_the_start(monkeypatch):
     def start_of(objective):
-        job = read_job(noisy(), RANK, objective)
+        job = read_job(noisy(), RANK, objective, may_pad=False)
         return job.first_pair(job.problem())
 
     expected = start_of(jnmf.frobenius())
     monkeypatch.setattr(starts, "from_svd", None)  # so that it cannot be traced again
-    found = start_of(jnmf.pe_nmf(0.3, 0.2))
+    found = start_of(jnmf.pe_nmf(0.3, 0.2) + jnmf.bounds(0, 9))
     assert all(np.array_equal(a, b) for a, b in zip(found, expected, strict=True))
